@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from blockdraft import LLM, BlockdraftError
+from blockdraft.backends.pytorch import linear
 from blockdraft.backends.pytorch.dense import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
 from blockdraft.backends.pytorch.loading import adopt
@@ -225,3 +226,14 @@ def test_a_model_too_large_is_refused_before_it_loads(backend, folder, monkeypat
         monkeypatch.setattr(f"{module}.available_memory", lambda: 1000)
     with pytest.raises(BlockdraftError, match=r"needs .* GB of memory"):
         Model.load(folder, Placement(backend, "cpu"))
+
+
+@pytest.mark.parametrize("on_intel", [False, True])
+def test_either_blas_gives_a_linear_layers_own_gradients(monkeypatch, on_intel):
+    monkeypatch.setattr(linear, "_ON_INTEL", on_intel)
+    layer, x = linear.Linear(5, 3, bias=False), torch.randn(2, 4, 5, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(y.square().sum(), (x, layer.weight))
+        for y in (layer(x), x @ layer.weight.T)
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -6,19 +6,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_ON_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
-def _on_one_core(a: Tensor, b: Tensor) -> bool:
-    return a.is_cpu and a.dtype == b.dtype == torch.float32 and torch.get_num_threads() == 1
+
+def _suits_numpy(a: Tensor, b: Tensor) -> bool:
+    """NumPy's BLAS beats PyTorch's by a tenth to a half on AMD, and trails it by a fifth on Intel.
+
+    It is used only where PyTorch has no threads of its own for those of BLAS to compete with.
+    """
+    floats = a.is_cpu and a.dtype == b.dtype == torch.float32
+    return floats and not _ON_INTEL and torch.get_num_threads() == 1
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for matrices, without a gradient.
-
-    NumPy's BLAS is a tenth to a half faster than PyTorch's on AMD processors. It is used only
-    where PyTorch has no threads of its own for those of BLAS to compete with.
-    """
+    """`a @ b` for matrices, without a gradient."""
     a, b = a.detach(), b.detach()
-    return torch.from_numpy(a.numpy() @ b.numpy()) if _on_one_core(a, b) else a @ b
+    return torch.from_numpy(a.numpy() @ b.numpy()) if _suits_numpy(a, b) else a @ b
 
 
 class _Product(torch.autograd.Function):
@@ -35,7 +38,7 @@ class _Product(torch.autograd.Function):
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if self.bias is None and torch.is_grad_enabled() and _on_one_core(input, self.weight):
+        if self.bias is None and torch.is_grad_enabled() and _suits_numpy(input, self.weight):
             rows = input.reshape(-1, self.in_features)
             output: Tensor = _Product.apply(rows, self.weight)
             return output.unflatten(0, input.shape[:-1])
