@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 set(EXACT_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_kernels NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/module.cpp csrc/pool.cpp csrc/program.cpp)
+  csrc/module.cpp csrc/pool.cpp csrc/program.cpp csrc/screen.cpp)
 target_compile_options(_kernels PRIVATE ${EXACT_FLAGS})
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 

@@ -30,7 +30,8 @@ class Replay:
     def verify(self, segments, taps):
         ((_, tree, count, _),), start = segments, self.length
         choices = [self._tokens[start + depth + 1] for depth in tree.depths[-count:]]
-        return [Verdict(choices, lambda path: self._features[start : start + len(path)], choices)]
+        features = self._features[start:]
+        return [Verdict(choices, lambda path: features[: len(path)], choices.__getitem__)]
 
 
 class FreeRows(TreeProposer):

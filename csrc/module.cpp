@@ -10,6 +10,7 @@
 #include "gumbel.h"
 #include "processor.h"
 #include "program.h"
+#include "screen.h"
 #include "shortlist.h"
 
 namespace blockdraft {
@@ -114,6 +115,10 @@ NB_MODULE(_kernels, m) {
       .def_ro("name", &Kernels::name)
       .def_ro("panel", &Kernels::panel)
       .def("pack_int8", pack_int8, array("weights"), array("out"));
+
+  nb::class_<Screen>(m, "Screen")
+      .def(nb::init<const Kernels&, Packed, Packed>(), "kernels"_a, array("exact"), array("coarse"))
+      .def("argmax", &Screen::argmax, array("x"), array("estimates"));
 
   nb::class_<Pool>(m, "Pool").def(nb::init<Index>(), "threads"_a);
 

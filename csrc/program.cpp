@@ -1,7 +1,6 @@
 #include "program.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 namespace blockdraft {
 namespace {
@@ -9,26 +8,6 @@ namespace {
 constexpr Index kRowsPerTask = 8;
 constexpr Index kWeightsPerTask = 1 << 17;
 constexpr Index kTasksPerThread = 4;  // More than one lets a fast thread relieve a slow one.
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-template <class Array>
-Index extent(const Array& array, size_t axis) {
-  return static_cast<Index>(array.shape(axis));
-}
-
-// NumPy has no bfloat16, so those weights arrive as their bits.
-template <class Array>
-Format format_of(const Array& weight) {
-  constexpr nb::dlpack::dtype kHalf{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
-  if (weight.dtype() == nb::dtype<float>()) return Format::kFloat32;
-  if (weight.dtype() == kHalf) return Format::kFloat16;
-  if (weight.dtype() == nb::dtype<int8_t>()) return Format::kInt8;
-  require(weight.dtype() == nb::dtype<uint16_t>(), "an array is of an unknown type");
-  return Format::kBfloat16;
-}
 
 // Cuts a range of units where they pass from one segment to the next, given the units in a
 // row, and visits each piece in the segment's own numbering.

@@ -1,9 +1,6 @@
 // A list of operations that Python records once and then runs in one call per pass.
 #pragma once
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-
 #include <functional>
 #include <limits>
 #include <map>
@@ -13,18 +10,12 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "arrays.h"
 #include "pool.h"
 
 namespace blockdraft {
 
-namespace nb = nanobind;
-
-template <class... Traits>
-using Dense = nb::ndarray<nb::c_contig, nb::device::cpu, Traits...>;
 using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
-using Vector = Dense<const float, nb::ndim<1>>;
-using Packed = Dense<nb::ro, nb::ndim<3>>;
 using CacheArray = Dense<nb::ndim<5>>;
 // Keys, values, the number of committed slots, and the parent of each new row.
 using SegmentArguments = std::tuple<CacheArray, CacheArray, Index, std::vector<int32_t>>;

@@ -117,6 +117,20 @@ void check_norm(const Kernels& kernels, Index width) {
   }
 }
 
+void check_ceilings(const Kernels& kernels, Index panels) {
+  const Index panel = kernels.panel;
+  Floats estimates = whole_numbers(panels, panel), spreads = whole_numbers(panels, panel),
+         out(panels);
+  kernels.ceilings(estimates.data(), spreads.data(), -2, panels, out.data());
+  for (Index index = 0; index < panels; ++index) {
+    float peak = -INFINITY;
+    for (Index i = index * panel; i < (index + 1) * panel; ++i) {
+      peak = std::max(peak, estimates[i] - 2 * spreads[i]);
+    }
+    expect(out[index] == peak, kernels, "ceiling");
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -129,6 +143,7 @@ int main() {
       check_attention(*kernels, Format::kFloat32, rows, 38);
       check_attention(*kernels, Format::kFloat16, rows, 64);
       check_norm(*kernels, rows);
+      check_ceilings(*kernels, rows);
     }
     std::printf("checked the %s kernels\n", kernels->name);
   }

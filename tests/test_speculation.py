@@ -52,7 +52,9 @@ class Simulation:
         verdicts = []
         for cache, tree, count, _ in segments:
             choices = [self._text[cache.length + depth + 1] for depth in tree.depths][-count:]
-            verdicts.append(Verdict([None] * count, lambda path: np.zeros((len(path), 1)), choices))
+            verdicts.append(
+                Verdict([None] * count, lambda path: np.zeros((len(path), 1)), choices.__getitem__)
+            )
         return verdicts
 
     def speedup(self, accuracy, *, lookup=False, jobs=1, length=2000):

@@ -128,6 +128,15 @@ void quantize(const float* x, Index width, QuantizedBlock* out) {
   }
 }
 
+void ceilings(const float* estimates, const float* spreads, float reach, Index panels, float* out) {
+  const auto ceiling = [&](Index i) {
+    return multiply_add(load(spreads + i), splat(reach), load(estimates + i));
+  };
+  for (Index panel = 0; panel < panels; ++panel) {
+    out[panel] = max_lanes(max(ceiling(panel * kPanel), ceiling(panel * kPanel + kLanes)));
+  }
+}
+
 // Of the first few bfloat16 scales that fit, the one whose grid lies nearest the weights.
 uint16_t choose_scale(const Block& block) {
   constexpr uint32_t kCandidates = 4;

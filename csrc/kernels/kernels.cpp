@@ -7,7 +7,7 @@ namespace blockdraft {
 namespace {
 
 constexpr Kernels table(const char* name) {
-  return {name, kPanel, pack_int8, quantize, linear, norm, convolve, rotate, attend};
+  return {name, kPanel, pack_int8, quantize, linear, ceilings, norm, convolve, rotate, attend};
 }
 
 }  // namespace

@@ -135,6 +135,9 @@ struct Kernels {
   void (*pack_int8)(const float* weights, Index width, void* panel);
   void (*quantize)(const float* row, Index width, QuantizedBlock* out);
   void (*linear)(const Linear&, Index rows, Range panels);
+  // For each panel of outputs, the largest of estimate + spread * reach.
+  void (*ceilings)(const float* estimates, const float* spreads, float reach, Index panels,
+                   float* out);
   void (*norm)(const Norm&, Range rows);
   void (*convolve)(const Convolution&, const Segment&, Index row);
   void (*rotate)(const Rotary&, const Segment&, Index kv_head, Range rows);

@@ -42,6 +42,15 @@ def favourites(
     Each has its softmax of the logits and of the scores. Empty if those are not finite.
     """
 
+class Screen:
+    """Finds a linear layer's largest output, exactly, without reading all of its weights."""
+
+    def __init__(self, kernels: Kernels, exact: Array, coarse: Array) -> None:
+        """One matrix, packed in floating point and in int8."""
+
+    def argmax(self, x: Floats, estimates: Floats) -> int:
+        """Given the coarse product of `x`; -1 if the largest output is not finite."""
+
 class Epilogue(enum.Enum):
     STORE = 0
     ADD = 1

@@ -132,7 +132,8 @@ class Engine:
 
 
 def _segment(job: Job, tree: Tree, num_logits: int) -> Segment[Any]:
-    return Segment(job.cache, tree, num_logits, job.request.sampling)
+    sampling = job.request.sampling if job.request.chosen_by_sampling_alone else None
+    return Segment(job.cache, tree, num_logits, sampling)
 
 
 def _accept(job: Job, tree: Tree, verdict: Verdict) -> tuple[list[int], list[Source]]:

@@ -40,7 +40,7 @@ class Segment(NamedTuple, Generic[CacheT]):
     cache: CacheT
     tree: Tree
     num_logits: int  # The last so many nodes need logits.
-    sampling: Sampling | None = None  # Lets a back end choose the tokens where the logits are.
+    sampling: Sampling | None = None  # Given if only the tokens matter, for a back end to choose.
 
 
 class Verdict(NamedTuple):
@@ -48,7 +48,8 @@ class Verdict(NamedTuple):
 
     logits: Floats | Sequence[Floats]  # [num_logits, vocabulary]
     features: Callable[[list[int]], Features]  # Copies out those of the given nodes.
-    choices: Sequence[int] | None = None  # For each row of logits; -1 if they are not finite.
+    # The token for a row of logits, or -1 if they are not finite. With it, they may be estimates.
+    choose: Callable[[int], int] | None = None
 
 
 class Target(Protocol[CacheT]):

@@ -79,8 +79,8 @@ class Job:
     def choose(self, verdict: Verdict, row: int) -> int:
         """Append the token that follows from one row of logits."""
         request = self.request
-        if verdict.choices is not None and request.chosen_by_sampling_alone:
-            if (token := verdict.choices[row]) < 0:
+        if verdict.choose and request.chosen_by_sampling_alone:
+            if (token := verdict.choose(row)) < 0:
                 raise BlockdraftError(NOT_FINITE)
         else:
             logits = verdict.logits[row]

@@ -41,7 +41,7 @@ class NativeDrafter:
         )
 
         self._selector = Selector(checkpoint, target, paper=paper)
-        vocabulary, head = self._selector.vocabulary, target.head
+        vocabulary, head = self._selector.vocabulary, target.head.linear
         if OWN_HEAD in checkpoint.tensors:
             head = self._weights.linear("lm_head")
         elif len(vocabulary) < target.vocab_size:

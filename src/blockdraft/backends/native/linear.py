@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from blockdraft._kernels import INT8_BLOCK_BYTES, QUANT_BLOCK, Epilogue, Program
+from blockdraft._kernels import INT8_BLOCK_BYTES, QUANT_BLOCK, Epilogue, Program, Screen
 from blockdraft.arrays import BFLOAT16, Array, Floats, Ints, to_float32
 from blockdraft.backends.native.runtime import Runtime
 
@@ -16,9 +16,9 @@ class Linear:
         self, runtime: Runtime, packed: Array, outputs: int, bias: Array | None = None
     ) -> None:
         self.outputs, self._packed = outputs, packed
-        self._panel = panel = runtime.kernels.panel
-        self._bias = None if bias is None else pad(to_float32(bias), panel)
-        self._lanes = _lanes(panel, packed.dtype)
+        self._kernels = kernels = runtime.kernels
+        self._bias = None if bias is None else pad(to_float32(bias), kernels.panel)
+        self._lanes = _lanes(kernels.panel, packed.dtype)
 
     @classmethod
     def of(cls, runtime: Runtime, weight: Array, bias: Array | None = None) -> "Linear":
@@ -29,9 +29,13 @@ class Linear:
     ) -> None:
         program.linear(x, self._packed, self._bias, out, epilogue)
 
+    def screened_by(self, coarse: "Linear") -> Screen:
+        """`coarse` is this matrix in int8. Neither may have a bias."""
+        return Screen(self._kernels, self._packed, coarse._packed)
+
     def rows(self, indices: Ints) -> Array:
         """Rows of an unquantised matrix, so that a tied embedding is stored only once."""
-        panels, places = np.divmod(indices, self._panel)
+        panels, places = np.divmod(indices, self._kernels.panel)
         rows: Array = self._packed[panels, :, self._lanes[places]]
         return rows
 

@@ -10,6 +10,7 @@ from blockdraft.arrays import Array, Floats, Ints, to_float32
 from blockdraft.backends.memory import available_memory
 from blockdraft.backends.native.cache import KVCache
 from blockdraft.backends.native.decoder import Activations, DecoderLayer, buffer
+from blockdraft.backends.native.head import Head
 from blockdraft.backends.native.runtime import MAX_ROWS, Runtime
 from blockdraft.backends.native.store import PackedStore
 from blockdraft.backends.native.weights import Weights
@@ -33,7 +34,9 @@ class NativeTarget:
 
         tensors = checkpoint.tensors
         weights = Weights(runtime, tensors, store := PackedStore(runtime, tensors))
-        self.head = weights.linear(checkpoint.head_name.removesuffix(".weight"))
+        self._x = Activations(config)
+        head_name = checkpoint.head_name.removesuffix(".weight")
+        self.head = Head(runtime, weights, head_name, self._x.normed)
         # Tables that the head cannot give back stay mapped, so only rows in use take memory.
         self._head_table = tensors[checkpoint.head_name] if runtime.int8 else None
         self._embedding = None if checkpoint.head_name == EMBEDDING else tensors[EMBEDDING]
@@ -43,12 +46,7 @@ class NativeTarget:
         )
         self._norm = tensors.floats("model.norm.weight")
         store.save()
-
-        self._x = Activations(config)
         self._bodies: dict[tuple[int, ...], tuple[Program, Floats]] = {}
-        self._logits = buffer(config.vocab_size)
-        self._head_program = runtime.program()
-        self.head.record(self._head_program, self._x.normed, self._logits)
 
     def available_memory(self) -> int:
         return available_memory()
@@ -57,7 +55,8 @@ class NativeTarget:
         return self.head_rows(tokens) if self._embedding is None else self._embedding[tokens]
 
     def head_rows(self, tokens: Ints) -> Array:
-        return self.head.rows(tokens) if self._head_table is None else self._head_table[tokens]
+        table = self._head_table
+        return self.head.linear.rows(tokens) if table is None else table[tokens]
 
     def new_cache(self, expected_length: int) -> KVCache:
         # Beside 8-bit weights, a 16-bit cache loses next to nothing.
@@ -73,11 +72,12 @@ class NativeTarget:
         tokens: list[int] = []
         positions: list[int] = []
         scored: list[int] = []
-        verdicts = []
+        verdicts, screened = [], self.head.screens(segments)
         for cache, tree, num_logits, _ in segments:
             first, end = len(tokens), len(tokens) + len(tree)
-            logits = self._logits[len(scored) : len(scored) + num_logits]
-            verdicts.append(Verdict(logits, features[first:end].__getitem__))
+            logits = self.head.logits[len(scored) : len(scored) + num_logits]
+            choose = partial(self.head.choose, len(scored)) if screened else None
+            verdicts.append(Verdict(logits, features[first:end].__getitem__, choose))
             tokens += tree.tokens
             positions += [cache.length + depth for depth in tree.depths]
             scored += range(end - num_logits, end)
@@ -89,7 +89,7 @@ class NativeTarget:
         if 0 < len(scored) < len(tokens):
             x.normed[: len(scored)] = x.normed[scored]
         if scored:
-            self._head_program.run(len(scored), [])
+            self.head.run(len(scored), screened=screened)
         return verdicts
 
     def _record_body(self, taps: tuple[int, ...]) -> tuple[Program, Floats]:

@@ -18,6 +18,9 @@ class Weights:
         self.tensors = tensors
         self._runtime, self._store = runtime, store
 
+    def quantized(self) -> "Weights":
+        return Weights(self._runtime.quantizing(True), self.tensors, self._store)
+
     def linear(self, *modules: str, gated: bool = False) -> Linear:
         """Join modules that read one input. If `gated`, they are a gate and what it gates."""
         runtime, tensors = self._runtime, self.tensors
@@ -33,7 +36,8 @@ class Weights:
         def packed() -> Array:
             return pack(runtime, joined("weight"))
 
-        matrix = self._store.get("+".join(modules), packed) if self._store else packed()
+        name = "+".join(modules) + (".int8" if runtime.int8 else "")
+        matrix = self._store.get(name, packed) if self._store else packed()
         outputs = sum(tensors.shapes[f"{module}.weight"][0] for module in modules)
         bias = joined("bias") if f"{modules[0]}.bias" in tensors else None
         return Linear(runtime, matrix, outputs, bias)

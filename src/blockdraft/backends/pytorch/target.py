@@ -76,7 +76,7 @@ class TorchTarget(ABC, Generic[CacheT]):
             chosen.append(choose(x.float(), sampling or Sampling(), upload(positions, x.device)))
         choices = np.split(to_numpy(torch.cat(chosen)), np.cumsum([len(x) for x in logits[:-1]]))
         return [
-            Verdict(_RemoteRows(x.float()), taker, tokens.tolist())
+            Verdict(_RemoteRows(x.float()), taker, tokens.tolist().__getitem__)
             for x, taker, tokens in zip(logits, takers, choices, strict=True)
         ]
 
