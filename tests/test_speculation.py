@@ -11,9 +11,12 @@ from oracles import Oracle, OracleDraft
 from blockdraft.engine.calibration import Calibration, Guess
 from blockdraft.engine.cost import CostCurve
 from blockdraft.engine.drafting import ChainProposer
+from blockdraft.engine.guesses import add_drafted, matched_guesses
 from blockdraft.engine.lookup import Lookup, Match
+from blockdraft.engine.loop import Engine
 from blockdraft.engine.protocols import Verdict
 from blockdraft.engine.request import Request
+from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.speculation import TreeProposer
 
 MACHINES = {
@@ -57,7 +60,7 @@ class Simulation:
             )
         return verdicts
 
-    def speedup(self, accuracy, *, lookup=False, jobs=1, length=2000):
+    def drafter(self, accuracy):
         simulation = self
 
         class Costly(Oracle):
@@ -65,7 +68,10 @@ class Simulation:
                 simulation.now += 0.1 * simulation._cost(len(texts))
                 return super().draft(contexts, texts)
 
-        drafter = None if accuracy is None else Costly(self._text, accuracy)
+        return Costly(self._text, accuracy)
+
+    def speedup(self, accuracy, *, lookup=False, jobs=1, length=2000):
+        drafter = None if accuracy is None else self.drafter(accuracy)
         tiny.run(
             self, TreeProposer(drafter, lookup=lookup), *[Request(self._text[:1], length)] * jobs
         )
@@ -116,6 +122,17 @@ def test_the_cost_curve_ignores_drift_in_the_machines_speed():
         rows = int(random.choice([1, 3, 3, 3, 5]))
         curve.observe(rows, (1 + np.sin(step / 40) / 2) * (1 + 0.2 * (rows - 1)))
     assert curve(5) / curve(1) == pytest.approx(1.8, rel=0.03)
+
+
+def test_evidence_tells_tokens_of_the_text_and_rare_matches_apart():
+    lookup, tokens = Lookup(), np.array([7, 20, 30])
+    lookup.extend([9000, 7, 20, 9000])
+    guesses = matched_guesses(lookup, lookup.suffix, prompt_length=0)
+    add_drafted(guesses, tokens, np.zeros(3, np.float32), lookup, Sampling(), 4, 0)
+    matched, seen, new = (guesses[token].evidence for token in tokens)
+    assert matched["rare_match"] > 0 > matched["rare"]
+    assert matched["matched_odds"] == seen["odds"] == new["odds"]
+    assert seen.keys() - new.keys() == {"seen"}
 
 
 def test_lookup_prefers_the_longest_match_and_then_the_latest():
@@ -169,3 +186,13 @@ def test_no_guesses_share_a_pass_with_a_prompt(monkeypatch):
     requests = Request(RANDOM_TEXT[:1], 100), Request(RANDOM_TEXT[:400], 1)
     tiny.run(simulation, TreeProposer(Oracle(RANDOM_TEXT, 1)), *requests)
     assert simulation.rows[1:5] == [1 + 48] * 4 and simulation.rows[6] > 1
+
+
+def test_arrivals_under_load_do_not_wake_a_resting_drafter(monkeypatch):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES["no row free"])
+    engine = Engine(simulation, TreeProposer(drafter := simulation.drafter(0), lookup=False))
+    for step in range(1000):
+        if step % 10 == 0:
+            engine.submit(Request(RANDOM_TEXT[:1], 80))
+        engine.step()
+    assert drafter.drafts < 60

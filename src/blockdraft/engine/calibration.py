@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from blockdraft.engine.tree import Source
 
-_LEARNING_RATE = 0.03
+_LEARNING_RATE = 0.012
 _MOOD_RATE = 0.2
 
 
@@ -21,16 +21,20 @@ def _matches(*weights: float) -> dict[str, float]:
 # Starting weights, for each way of choosing tokens and each mix of sources. benchmarks/calibrate.py
 # fits them, and guesses.py says what the evidence is.
 _PRIOR = {
-    "greedy.lookup": _matches(-0.7, 0, 0.5, 0.9, 1.1, 1.7, 2.6)
-    | {"share": 0.7, "repeats": 0.9, "older": -0.3},
-    "sampled.lookup": _matches(-1.2, -0.4, 0, 0.4, 0.7, 1.3, 2.3)
-    | {"share": 0.5, "repeats": 1, "older": -0.3, "quoted": 0.2, "noise": 0.2},
-    "greedy.drafter": _matches(1, 1.9, 2.7, 3.2, 3.5, 4.1, 5.5)
-    | {"share": 0.5, "repeats": 0.9, "older": -0.4, "quoted": 0.5}
-    | {"first": -0.5, "later": -0.6, "unlisted": 3.6, "odds": 2.2},
-    "sampled.drafter": _matches(1.1, 1.9, 2.5, 2.9, 3.3, 4, 5.5)
-    | {"share": 0.4, "repeats": 0.9, "older": -0.3, "quoted": 0.1, "noise": 0.2}
-    | {"first": -1.1, "later": -1.2, "unlisted": 1.8, "odds": 0.9, "noisy_odds": 0.8},
+    "greedy.lookup": _matches(-0.8, 0.1, 0.4, 0.7, 1, 1.2, 2.6)
+    | {"share": 0.6, "repeats": 1, "older": -0.3, "quoted": -0.1, "rare": 0.1, "rare_match": 0.9},
+    "sampled.lookup": _matches(-1.3, -0.5, -0.1, 0.4, 0.5, 1, 2.2)
+    | {"share": 0.4, "repeats": 0.9, "older": -0.4, "quoted": 0.2, "rare": -1, "rare_match": 0.5}
+    | {"noise": 0.2},
+    "greedy.drafter": _matches(1.6, 2.5, 2.7, 3, 3.3, 3.5, 4.7)
+    | {"share": 0.2, "repeats": 1, "older": -0.4, "quoted": 0.6, "rare": 1.6, "rare_match": 1.3}
+    | {"first": -1, "later": -1, "unlisted": 0.8, "seen": 0.8}
+    | {"odds": 2.6, "matched_odds": -0.9, "long_odds": -0.7},
+    "sampled.drafter": _matches(1.9, 2.5, 2.9, 3.2, 3.5, 3.9, 4.5)
+    | {"share": 0.2, "repeats": 0.7, "older": -0.4, "quoted": 0.4, "rare": 1.1, "rare_match": 1.5}
+    | {"first": -1.7, "later": -1.8, "unlisted": -0.3, "seen": 0.7, "noise": 0.2}
+    | {"odds": 0.7, "matched_odds": 0.1, "long_odds": -0.2}
+    | {"noisy_odds": 1.3, "matched_noisy_odds": -0.7, "long_noisy_odds": -0.4},
 }
 
 
@@ -39,6 +43,7 @@ class Guess:
     token: int
     source: Source
     evidence: dict[str, float] = field(default_factory=dict)
+    order: int = 0  # Of lookup's match, if it has one.
     probability: float = 0.0  # Given that its parent is accepted.
 
 

@@ -29,6 +29,10 @@ class Lookup:
         self._length = 0
         self._followers: dict[Gram, _Followers] = {}
 
+    def __contains__(self, token: object) -> bool:
+        """Whether the text has this token before its last."""
+        return (token,) in self._followers
+
     def extend(self, tokens: Iterable[int]) -> None:
         known = self._followers
         for token in tokens:

@@ -64,7 +64,8 @@ class TreeProposer(DraftingProposer):
 
     def open(self, job: Job) -> None:
         super().open(job)
-        self.budget.reconsider()
+        if not self._lookups:  # Beside other jobs, one more text changes little.
+            self.budget.reconsider()
         self._lookups[job] = Lookup()
         if self._uses_lookup:
             self._lookups[job].extend(job.tokens)
@@ -140,13 +141,15 @@ class TreeProposer(DraftingProposer):
         if depth >= job.max_depth:
             return
         sampling, position = job.request.sampling, len(job.tokens) + depth
-        guesses = matched_guesses(self._lookups[job].matches(node.suffix), len(job.request.prompt))
+        lookup = self._lookups[job]
+        guesses = matched_guesses(lookup, node.suffix, len(job.request.prompt))
         if guesses and not sampling.greedy:
             add_noise(guesses, sampling, position)
         draft, drafted = self._drafts.get(job), False
         if draft and depth < draft.depth:
             tokens, logits = draft.candidates(node.path)
-            if not (drafted := add_drafted(guesses, tokens, logits, sampling, position, depth)):
+            drafted = add_drafted(guesses, tokens, logits, lookup, sampling, position, depth)
+            if not drafted:
                 self.give_up()
 
         node.guesses = list(guesses.values())
