@@ -51,14 +51,20 @@ def main():
     parser.add_argument("--limit", type=int, default=4, help="prompts from each file")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--prefill", type=int, default=len(LONG_PROMPT), help="tokens")
+    parser.add_argument(
+        "--brief", action="store_true", help="only our default against their plain decoding"
+    )
     options = parser.parse_args()
 
     engines, prefillers = {}, {}
     for name, quantize in {"16-bit": None, "int8": "int8"}.items():
+        if quantize and options.types == ["F16"]:
+            continue
         model = Model.load(options.model, Placement("native", quantize=quantize))
-        for mode, drafter in {"plain": "none", "default": "auto"}.items():
-            engines[f"{name}, {mode}"] = partial(ours, Generator(model, model.proposer(drafter)))
-        prefillers[name] = [engines[f"{name}, plain"]]
+        prefillers[name] = [plain := partial(ours, Generator(model, model.proposer("none")))]
+        if not options.brief:
+            engines[f"{name}, plain"] = plain
+        engines[f"{name}, default"] = partial(ours, Generator(model, model.proposer("auto")))
     sets = [read_prompts(file).prompts[: options.limit] for file in options.prompts]
     sets = [[model.tokenizer.encode(prompt) for prompt in prompts] for prompts in sets]
 
@@ -76,7 +82,7 @@ def main():
             servers = {flash: server(file, "-fa", flash) for flash in ("on", "off")}
             best = max(servers, key=lambda x: max(rate([servers[x](sets[0][0], 32)]) for _ in "12"))
             engines[f"llama.cpp {kind}"], prefillers[kind] = servers[best], servers.values()
-            if kind != "Q4_0":
+            if kind != "Q4_0" and not options.brief:
                 speculating = server(file, "-fa", best, "--spec-type", "ngram-simple")
                 engines[f"llama.cpp {kind}, ngram-simple"] = speculating
 

@@ -7,7 +7,7 @@
 namespace blockdraft {
 namespace {
 
-constexpr float kSafeBound = 1e30f;   // Under it, no sum can overflow.
+constexpr float kSafeBound = 1e30f;   // Of a squared norm. Under it, no product can overflow.
 constexpr float kUnderflow = 1e-30f;  // More than any sum can lose to products that underflow.
 
 float from_bfloat16(const char* bytes) {
@@ -50,7 +50,8 @@ Screen::Screen(const Kernels& kernels, Packed exact, Packed coarse)
 float Screen::reach(const float* x) const {
   std::vector<QuantizedBlock> quantized(blocks_);
   kernels_.quantize(x, inputs_, quantized.data());
-  // Both products also round. Each term, of up to 128 * s * |x|, may lose 2^-24 at each addition.
+  // A term, of up to 128 * s * |x|, may lose 2^-24 of itself at each addition. Four times that
+  // also covers the second product, and the rounding in the quantiser and in the ceilings.
   const double rounding = (inputs_ + 64) * 0x1p-15;
   double squares = 0;
   for (Index block = 0; block < blocks_; ++block) {
@@ -89,7 +90,7 @@ Index Screen::argmax(Vector x, Vector estimates) const {
   // A partial last panel keeps an infinite ceiling, as all do if the bound may not hold.
   std::vector<float> ceilings(panels_, INFINITY);
   const Index whole = outputs / panel;
-  if (const float x_reach = reach(x.data()); x_reach * widest_spread_ < kSafeBound) {
+  if (const float x_reach = reach(x.data()); std::isfinite(x_reach * widest_spread_)) {
     kernels_.ceilings(estimates.data(), spreads_.data(), x_reach, whole, ceilings.data());
   }
   const Index likeliest =

@@ -35,7 +35,7 @@ def patient(healthy, tmp_path):
 def causes(cli, folder, healthy, monkeypatch):
     """Runs the doctor on a machine where a pass takes a second, whatever its rows."""
     monkeypatch.setattr(doctor, "_ANSWER_TOKENS", 48)
-    monkeypatch.setattr(doctor, "pass_seconds", lambda _, rows, repeats: dict.fromkeys(rows, 1))
+    monkeypatch.setattr(doctor, "pass_seconds", lambda _, rows, **__: dict.fromkeys(rows, 1))
 
     def command(drafter, *more, model=folder, prompts=healthy / "prompts.txt"):
         arguments = ["--model", model, "--drafter", drafter, "--prompts", prompts, "--threads", 1]
@@ -119,7 +119,7 @@ def test_prompts_from_another_domain(causes, patient, healthy, monkeypatch, tmp_
 
 
 def test_a_machine_on_which_rows_are_dear(causes, patient, monkeypatch):
-    monkeypatch.setattr(doctor, "pass_seconds", lambda _, rows, repeats: {n: n for n in rows})
+    monkeypatch.setattr(doctor, "pass_seconds", lambda _, rows, **__: {n: n for n in rows})
     assert causes(patient) == ["verification_cost"]
 
 

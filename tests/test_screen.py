@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 from test_kernels import FORMATS, each_runtime, zeros
 
 from blockdraft._kernels import Epilogue
+from blockdraft.backends.native import head
 from blockdraft.backends.native.linear import Linear
+from blockdraft.checkpoints.tensors import Tensors
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
+from blockdraft.loading import Model, Placement
 
 
 def choices(runtime, x, weight):
@@ -105,3 +108,10 @@ def test_log_probabilities_come_from_the_whole_head(target):
     job = tiny.run(target, None, Request(prompt, 1, top_logprobs=0))
     exact = -np.log(np.exp(logits[-1] - logits[-1].max()).sum())
     assert job.logprobs[0].logprob == pytest.approx(exact, abs=1e-6)
+
+
+@pytest.mark.parametrize(("memory", "screens"), [(1.2, False), (3, True)])
+def test_a_model_that_only_just_fits_gets_no_screen(folder, monkeypatch, memory, screens):
+    monkeypatch.setattr(head, "available_memory", lambda: memory * Tensors(folder).nbytes)
+    segment = Segment(None, Tree(1), 1, Sampling())
+    assert Model.load(folder, Placement("native")).target.head.screens([segment]) == screens

@@ -49,7 +49,7 @@ class Screen:
         """One matrix, packed in floating point and in int8."""
 
     def argmax(self, x: Floats, estimates: Floats) -> int:
-        """Given the coarse product of `x`; -1 if the largest output is not finite."""
+        """Given the coarse product of `x`; -1 if an output is NaN or the largest is infinite."""
 
 class Epilogue(enum.Enum):
     STORE = 0

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from blockdraft.checkpoints.drafter import DrafterCheckpoint
 from blockdraft.diagnosis.probes import Probes, Result
 from blockdraft.diagnosis.repairs import Repair, fitting_taps, reachable_layers, repairs
+from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
 from blockdraft.evaluation.rows import pass_seconds
 from blockdraft.evaluation.suites import lengthened, load_suites
@@ -197,9 +199,10 @@ class _Examination:
         """Whether good guesses could pay for the passes that make and check them."""
         sizes = range(1, min(self._checkpoint.config.block_size, 6) + 1)
         started = time.monotonic()
-        seconds = pass_seconds(self._model.target, rows=sizes, repeats=1)
+        measure = partial(pass_seconds, self._model.target, rows=sizes, sampling=Sampling())
+        seconds = measure(repeats=1)
         if time.monotonic() - started < 2:
-            seconds = pass_seconds(self._model.target, rows=sizes, repeats=7)
+            seconds = measure(repeats=7)
 
         def speedup(rows: int, cost: float) -> float:
             return float(1 + result.accepted.clip(max=rows - 1).mean()) * seconds[1] / cost

@@ -43,7 +43,7 @@ class Guess:
     token: int
     source: Source
     evidence: dict[str, float] = field(default_factory=dict)
-    order: int = 0  # Of lookup's match, if it has one.
+    order: int = 0  # Of lookup's match; 0 without one.
     probability: float = 0.0  # Given that its parent is accepted.
 
 

@@ -44,11 +44,12 @@ class Segment(NamedTuple, Generic[CacheT]):
 
 
 class Verdict(NamedTuple):
-    """The target's output for a segment. The arrays are valid until its next pass."""
+    """The target's output for a segment. All of it is valid only until the next pass."""
 
     logits: Floats | Sequence[Floats]  # [num_logits, vocabulary]
     features: Callable[[list[int]], Features]  # Copies out those of the given nodes.
-    # The token for a row of logits, or -1 if they are not finite. With it, they may be estimates.
+    # A row's token under the segment's `sampling`, or -1 if its logits are not finite.
+    # If this is set and that was given, `logits` may be only estimates.
     choose: Callable[[int], int] | None = None
 
 

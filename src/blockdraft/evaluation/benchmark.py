@@ -86,7 +86,8 @@ class Benchmark:
 
     def run(self, advance: Callable[[int], None]) -> dict[str, Any]:
         """`advance` is told of each so many prompts finished, out of `size`."""
-        costs = pass_seconds(self._model.target)  # This also warms the model up.
+        sampling = build_request(self._model, self._prompts[0], self._base.options).sampling
+        costs = pass_seconds(self._model.target, sampling=sampling)  # This also warms the model up.
         answers, sets = [], self._measure(self._base, advance)
         for name, records in sets.items():
             for prompt, trial in records:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from blockdraft.engine.protocols import Segment, Target
+from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
@@ -18,8 +19,12 @@ def pass_seconds(
     rows: Sequence[int] = ROWS,
     repeats: int = 15,
     taps: tuple[int, ...] = (),
+    sampling: Sampling | None = None,
 ) -> dict[int, float]:
-    """Median times, with the sizes interleaved. The context grows by a token with each pass."""
+    """Median times, with the sizes interleaved. The context grows by a token with each pass.
+
+    Without `sampling`, a pass computes every logit.
+    """
     random = np.random.default_rng(0)
     room = target.max_positions - max(rows) - repeats * len(rows)
     context = max(1, min(context - repeats * len(rows) // 2, room))
@@ -28,7 +33,7 @@ def pass_seconds(
     def run(size: int, num_logits: int) -> float:
         tree = Tree.chain(random.integers(target.vocab_size, size=size).tolist())
         started = time.perf_counter()
-        target.verify([Segment(cache, tree, num_logits)], taps)
+        target.verify([Segment(cache, tree, num_logits, sampling)], taps)
         return time.perf_counter() - started
 
     while size := min(context - cache.length, target.max_rows):
