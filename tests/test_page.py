@@ -15,7 +15,7 @@ def test_the_page_shows_output_as_text_and_compares_it_with_plain_decoding(model
     script, choose = [*model.tokenizer.encode_text(MARKUP), *model.eos_tokens], Job.choose
 
     def recite(job, verdict, row):
-        return choose(job, verdict._replace(choices={row: script[len(job.output)]}), row)
+        return choose(job, verdict._replace(choose=lambda _: script[len(job.output)]), row)
 
     monkeypatch.setattr(Job, "choose", recite)
     with (

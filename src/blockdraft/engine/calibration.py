@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from blockdraft.engine.tree import Source
 
-_LEARNING_RATE = 0.012
+_LEARNING_RATE = 0.02
 _MOOD_RATE = 0.2
 
 
