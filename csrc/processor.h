@@ -19,6 +19,9 @@ inline std::vector<const Kernels*> supported_kernels() {
     supported.push_back(&kAvx512Kernels);
   }
 #endif
+#if defined(BLOCKDRAFT_HAS_AVX512BW)
+  if (__builtin_cpu_supports("avx512bw")) supported.push_back(&kAvx512BwKernels);
+#endif
 #if defined(BLOCKDRAFT_HAS_AVX2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     supported.push_back(&kAvx2Kernels);

@@ -14,6 +14,8 @@ constexpr Kernels table(const char* name) {
 
 #if defined(BLOCKDRAFT_AVX512)
 const Kernels kAvx512Kernels = table("avx512");
+#elif defined(BLOCKDRAFT_AVX512BW)
+const Kernels kAvx512BwKernels = table("avx512bw");
 #elif defined(BLOCKDRAFT_AVX2)
 const Kernels kAvx2Kernels = table("avx2");
 #elif defined(BLOCKDRAFT_NEON)

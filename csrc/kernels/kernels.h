@@ -145,6 +145,6 @@ struct Kernels {
   void (*attend)(const Attention&, const Segment&, Index kv_head, Range queries, float* scratch);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kNeonKernels;
 
 }  // namespace blockdraft

@@ -10,11 +10,16 @@
 #include <arm_neon.h>
 #endif
 
+// The two AVX-512 builds differ only in `dot_add`: the earliest such processors lack VNNI.
+#if defined(BLOCKDRAFT_AVX512) || defined(BLOCKDRAFT_AVX512BW)
+#define BLOCKDRAFT_512_BITS
+#endif
+
 namespace blockdraft {
 namespace {
 
 // A tile is two vectors wide, and as tall as the register file allows.
-#if defined(BLOCKDRAFT_AVX512)
+#if defined(BLOCKDRAFT_512_BITS)
 constexpr Index kLanes = 16, kTileRows = 12, kIntegerTileRows = 6;
 #elif defined(BLOCKDRAFT_AVX2)
 constexpr Index kLanes = 8, kTileRows = 6, kIntegerTileRows = 4;
@@ -53,7 +58,7 @@ BLOCKDRAFT_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 // The build turns contraction off, so that this is the only place where rounding is fused.
 BLOCKDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(BLOCKDRAFT_AVX512)
+#if defined(BLOCKDRAFT_512_BITS)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(BLOCKDRAFT_AVX2)
   return _mm256_fmadd_ps(a, b, c);
@@ -65,7 +70,7 @@ BLOCKDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 BLOCKDRAFT_INLINE Floats widen_float16(Halves h) {
-#if defined(BLOCKDRAFT_AVX512)
+#if defined(BLOCKDRAFT_512_BITS)
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(h));
 #elif defined(BLOCKDRAFT_AVX2)
   return _mm256_cvtph_ps(__m128i(h));
@@ -81,7 +86,7 @@ BLOCKDRAFT_INLINE Floats widen_float16(Halves h) {
 // To the nearest float16, or to the largest one.
 BLOCKDRAFT_INLINE Halves narrow_float16(Floats v) {
   v = -max(splat(-65504.f), -max(splat(-65504.f), v));  // In this order, NaN gets through.
-#if defined(BLOCKDRAFT_AVX512)
+#if defined(BLOCKDRAFT_512_BITS)
   return Halves(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(BLOCKDRAFT_AVX2)
   return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
@@ -106,7 +111,7 @@ BLOCKDRAFT_INLINE void store_low_bytes(int8_t* target, Ints v) {
 }
 
 BLOCKDRAFT_INLINE void widen_bfloat16(const uint16_t* line, Floats& low, Floats& high) {
-#if defined(BLOCKDRAFT_AVX512)
+#if defined(BLOCKDRAFT_512_BITS)
   const __m512i bits = load<__m512i>(line);
   low = Floats(_mm512_unpacklo_epi16(__m512i{}, bits));
   high = Floats(_mm512_unpackhi_epi16(__m512i{}, bits));
@@ -127,8 +132,13 @@ BLOCKDRAFT_INLINE Ints dot_add(Ints weights, Ints activations, Ints sums) {
   // One factor must be unsigned, so weights gain 128, for which the offset makes up.
   const __m512i raised = __m512i(Words(weights) ^ 0x80808080u);
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), raised, __m512i(activations)));
+#elif defined(BLOCKDRAFT_AVX512BW)
+  // Without VNNI that would saturate, so the weights' signs move over to the activations.
+  const __m512i w = __m512i(weights), plain = __m512i(activations);
+  const __m512i x = _mm512_mask_sub_epi8(plain, _mm512_movepi8_mask(w), __m512i{}, plain);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), x);
+  return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #elif defined(BLOCKDRAFT_AVX2)
-  // Here that would saturate, so the weights' signs move over to the activations.
   const __m256i w = __m256i(weights), x = _mm256_sign_epi8(__m256i(activations), w);
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), x);
   return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
