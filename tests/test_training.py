@@ -18,11 +18,15 @@ from blockdraft.arrays import to_bfloat16, to_float32
 from blockdraft.checkpoints.drafter import DrafterCheckpoint, DrafterConfig, save_drafter
 from blockdraft.checkpoints.fields import Fields
 from blockdraft.checkpoints.tensors import Tensors
+from blockdraft.engine.request import Request
 from blockdraft.training import loss
+from blockdraft.training.answering import answer
 from blockdraft.training.batches import Batches, anchor_positions
 from blockdraft.training.corpus import Corpus, Example
+from blockdraft.training.curriculum import _LEADS, Curriculum
 from blockdraft.training.recipe import Recipe
 from blockdraft.training.student import Student
+from blockdraft.training.team import Team
 from blockdraft.training.trainer import Trainer
 
 KINDS = {
@@ -213,6 +217,31 @@ def test_a_warm_start_begins_at_the_given_weights(train, drafter_folder, tmp_pat
     before, after = Tensors(drafter_folder), Tensors(tmp_path / "run")
     for name in before.shapes:
         np.testing.assert_allclose(after.floats(name), before.floats(name), rtol=2**-7, atol=1e-6)
+
+
+def test_a_shared_opening_is_computed_once_and_changes_no_example(model, monkeypatch):
+    requests = [(n, Request(TEXT[:30] + [n + 5] * n, max_tokens=4)) for n in range(1, 4)]
+    alone = [next(answer(model.target, (0, 2), [x], lambda: False)) for x in requests]
+    rows, verify = [], model.target.verify
+
+    def counting(segments, taps):
+        rows.extend(len(segment.tree) for segment in segments)
+        return verify(segments, taps)
+
+    monkeypatch.setattr(model.target, "verify", counting)
+    in_turn = answer(model.target, (0, 2), requests, lambda: False, concurrency=1)
+    for ours, expected in zip(in_turn, alone, strict=True):
+        assert np.array_equal(ours.tokens, expected.tokens)
+        assert np.array_equal(ours.features, expected.features)
+    assert sum(rows) == sum(len(example.features) for example in alone) - 2 * 30
+
+
+def test_a_chat_model_writes_its_own_prompts_on_from_their_leads(model, tmp_path):
+    recipe = Recipe(answers=len(_LEADS), prompt_tokens=1000)
+    curriculum = Curriculum(model, [], recipe, Corpus(tmp_path), Team())
+    prompts = {n: model.tokenizer.decode(x.prompt) for n, x in curriculum.requests(lambda: False)}
+    assert len(set(prompts.values())) == len(_LEADS)
+    assert all(lead in prompts[number] for number, lead in enumerate(_LEADS))
 
 
 def test_without_prompts_a_base_model_trains_through_pytorch(cli, tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 from blockdraft.arrays import Array, Ints, to_bfloat16
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.engine.loop import Engine
+from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.proposer import Proposer
 from blockdraft.engine.protocols import Features, Target
 from blockdraft.engine.request import Job, Request
@@ -18,6 +19,7 @@ from blockdraft.training.corpus import Example
 
 CONCURRENCY = 24  # Enough rows for a pass to be bound by arithmetic rather than by memory.
 _LOOP_CHECK_INTERVAL = 16
+_PREFIX_BYTES = 128 << 20  # Prompts share their system turn, which is then computed only once.
 
 
 def answer(
@@ -32,7 +34,7 @@ def answer(
     Requests are drawn only as room frees up. An answer is cut short once it loops, and all
     are when time `is_over`.
     """
-    engine, waiting = Engine(target, Proposer(taps)), iter(requests)
+    engine, waiting = Engine(target, Proposer(taps), PrefixCache(_PREFIX_BYTES)), iter(requests)
     running: dict[Job, tuple[int, list[Array]]] = {}
 
     def finish(job: Job) -> Example:
@@ -42,7 +44,8 @@ def answer(
 
     while not is_over():
         for number, request in islice(waiting, concurrency - len(running)):
-            running[engine.submit(request)] = number, []
+            job = engine.submit(request)
+            running[job] = number, [_stored(features) for features in job.features]
         if not running:
             return
         for job, _, features, _ in engine.step():

@@ -18,6 +18,11 @@ from blockdraft.training.team import Team
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 _INVENTED_TOKENS = 64
 _OPENING_TOKENS = 16  # Of a base model's own text, which it then continues.
+# Left to itself a chat model asks mostly for advice, so some of its turns are begun for it.
+_LEADS = (
+    *("", "Write a Python function that", "", "Solve this word problem. A"),
+    *("Write a program that", "", "Find the value of"),
+)
 
 
 class Curriculum:
@@ -65,15 +70,17 @@ class Curriculum:
         """Sampled from an open user turn, or from the start of a document."""
         model, tokenizer, recipe = self._model, self._model.tokenizer, self._recipe
         opening, length = sorted(model.eos_tokens)[:1] or [0], _OPENING_TOKENS
+        leads: list[list[int]] = [[]]
         if tokenizer.template:
             turn = tokenizer.template.render([{"role": "user", "content": _PLACEHOLDER}])
             opening = tokenizer.encode_text(turn.partition(_PLACEHOLDER)[0])
-            length = _INVENTED_TOKENS
+            leads, length = [tokenizer.encode_text(lead) for lead in _LEADS], _INVENTED_TOKENS
         seen = {tuple(x.tokens[: x.prompt_length].tolist()) for x in self._corpus.outlines}
 
         def request(number: int) -> tuple[int, Request]:
             sampling = Sampling(1.0, top_k=200, seed=1 << 63 | recipe.seed << 32 | number)
-            return number, Request(opening, length, sampling, model.eos_tokens)
+            begun = opening + leads[number % len(leads)]
+            return number, Request(begun, length, sampling, model.eos_tokens)
 
         numbers = range(recipe.answers) if recipe.answers else count()
         requests = (request(number) for number in numbers if self._is_due(number))
