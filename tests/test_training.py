@@ -19,8 +19,9 @@ from blockdraft.checkpoints.drafter import DrafterCheckpoint, DrafterConfig, sav
 from blockdraft.checkpoints.fields import Fields
 from blockdraft.checkpoints.tensors import Tensors
 from blockdraft.engine.request import Request
+from blockdraft.loading import Model, Placement
 from blockdraft.training import loss
-from blockdraft.training.answering import answer
+from blockdraft.training.answering import answer, concurrency_of
 from blockdraft.training.batches import Batches, anchor_positions
 from blockdraft.training.corpus import Corpus, Example
 from blockdraft.training.curriculum import _LEADS, Curriculum
@@ -221,7 +222,7 @@ def test_a_warm_start_begins_at_the_given_weights(train, drafter_folder, tmp_pat
 
 def test_a_shared_opening_is_computed_once_and_changes_no_example(model, monkeypatch):
     requests = [(n, Request(TEXT[:30] + [n + 5] * n, max_tokens=4)) for n in range(1, 4)]
-    alone = [next(answer(model.target, (0, 2), [x], lambda: False)) for x in requests]
+    alone = [next(answer(model.target, (0, 2), [x], lambda: False, 1)) for x in requests]
     rows, verify = [], model.target.verify
 
     def counting(segments, taps):
@@ -254,6 +255,14 @@ def test_without_prompts_a_base_model_trains_through_pytorch(cli, tmp_path):
     }
     assert len(prompts) == 4
     assert LLM(tmp_path / "gpt2", tmp_path / "run", paper=True).generate("Hi", max_tokens=9).steps
+
+
+def test_a_model_that_cannot_batch_finishes_one_answer_before_it_starts_another(tmp_path):
+    made = tiny.model("gpt2", head_dim=..., num_key_value_heads=..., intermediate_size=...)
+    target = Model.load(str(tiny.save(made, tmp_path)), Placement(device="cpu")).target
+    requests = ((number, Request([number + 5], max_tokens=4)) for number in range(30))
+    next(answer(target, (0,), requests, lambda: False, concurrency_of(target)))
+    assert len(list(requests)) == 29
 
 
 def test_non_finite_steps_are_skipped_and_then_stop_the_run(train, monkeypatch, tmp_path):

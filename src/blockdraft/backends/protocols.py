@@ -10,6 +10,7 @@ from blockdraft.engine.protocols import Target
 class LoadedTarget(Target[Any], Protocol):
     backend: str
     identity: Identity
+    batches: bool  # Whether sequences in one pass share a reading of the weights.
     refusal: str | None  # Why it cannot take back a wrong guess, if it cannot.
 
     def available_memory(self) -> int:

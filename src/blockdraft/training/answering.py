@@ -17,9 +17,14 @@ from blockdraft.engine.request import Job, Request
 from blockdraft.text.loops import is_loop
 from blockdraft.training.corpus import Example
 
-CONCURRENCY = 24  # Enough rows for a pass to be bound by arithmetic rather than by memory.
+_CONCURRENCY = 24  # Enough rows for a pass to be bound by arithmetic rather than by memory.
 _LOOP_CHECK_INTERVAL = 16
 _PREFIX_BYTES = 128 << 20  # Prompts share their system turn, which is then computed only once.
+
+
+def concurrency_of(target: LoadedTarget) -> int:
+    """Where company makes no answer cheaper, it would only leave many unfinished at the end."""
+    return _CONCURRENCY if target.batches else 1
 
 
 def answer(
@@ -27,7 +32,7 @@ def answer(
     taps: tuple[int, ...],
     requests: Iterable[tuple[int, Request]],
     is_over: Callable[[], bool],
-    concurrency: int = CONCURRENCY,
+    concurrency: int,
 ) -> Iterator[Example]:
     """Yield an example for each numbered request, in order of completion.
 
@@ -68,7 +73,7 @@ class FeatureReader:
     def __call__(self, tokens: Ints) -> Array:
         request = Request(tokens[:-1].tolist(), max_tokens=1)
         with self._turn:
-            (example,) = answer(self._target, self.taps, [(0, request)], lambda: False)
+            (example,) = answer(self._target, self.taps, [(0, request)], lambda: False, 1)
         return example.features
 
 

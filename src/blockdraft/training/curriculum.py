@@ -10,7 +10,7 @@ from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
 from blockdraft.loading import Model
 from blockdraft.prompts.reader import Conversation
-from blockdraft.training.answering import CONCURRENCY, answer
+from blockdraft.training.answering import answer, concurrency_of
 from blockdraft.training.corpus import Corpus
 from blockdraft.training.recipe import Recipe
 from blockdraft.training.team import Team
@@ -84,7 +84,8 @@ class Curriculum:
 
         numbers = range(recipe.answers) if recipe.answers else count()
         requests = (request(number) for number in numbers if self._is_due(number))
-        for written in answer(model.target, (), requests, is_over, CONCURRENCY // 2):
+        concurrency = max(1, concurrency_of(model.target) // 2)
+        for written in answer(model.target, (), requests, is_over, concurrency):
             tokens = [
                 t for t in written.tokens[len(opening) :].tolist() if t not in model.eos_tokens
             ]

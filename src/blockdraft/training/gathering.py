@@ -11,7 +11,7 @@ from rich.progress import Progress
 from blockdraft.errors import BlockdraftError
 from blockdraft.loading import Model
 from blockdraft.prompts.reader import Conversation
-from blockdraft.training.answering import FeatureReader, answer
+from blockdraft.training.answering import FeatureReader, answer, concurrency_of
 from blockdraft.training.corpus import NO_FEATURES, Corpus, Example
 from blockdraft.training.curriculum import Curriculum
 from blockdraft.training.folder import RunFolder
@@ -88,7 +88,8 @@ class Gatherer:
 
             examples = answer_remotely(self._endpoint, self._model, requests, is_over)
         else:
-            examples = answer(self._model.target, self._features.taps, requests, is_over)
+            target, taps = self._model.target, self._features.taps
+            examples = answer(target, taps, requests, is_over, concurrency_of(target))
         for example in examples:
             if example.answer_length < 2:
                 self._short += 1

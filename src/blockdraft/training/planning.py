@@ -13,7 +13,7 @@ from blockdraft.backends.pytorch.linear import matmul
 from blockdraft.checkpoints.drafter import DrafterConfig
 from blockdraft.checkpoints.fields import Fields
 from blockdraft.evaluation.rows import pass_seconds
-from blockdraft.training.answering import CONCURRENCY
+from blockdraft.training.answering import concurrency_of
 from blockdraft.training.hardware import working_dtype
 from blockdraft.training.recipe import Recipe
 
@@ -39,7 +39,7 @@ class Speeds:
     def measure(cls, target: LoadedTarget, precision: str, cores: int, members: int) -> "Speeds":
         """Call it where PyTorch has been left one thread for each of the `cores`."""
         device = device_of(target)
-        rows = min(CONCURRENCY, target.max_rows, target.max_positions // 4)
+        rows = min(concurrency_of(target), target.max_rows, target.max_positions // 4)
         seconds = pass_seconds(target, rows, [rows], repeats=3)[rows]
         size = 512 if device.type == "cpu" else 4096
         x, times = torch.ones(size, size, dtype=working_dtype(precision, device), device=device), []

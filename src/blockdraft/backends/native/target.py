@@ -22,6 +22,7 @@ class NativeTarget:
     backend = "native"
     max_rows = MAX_ROWS
     forks = True
+    batches = True
     refusal: str | None = None
 
     def __init__(self, checkpoint: TargetCheckpoint, runtime: Runtime) -> None:

@@ -21,6 +21,8 @@ _DELTA_NET_FAMILIES = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 
 
 class GeneralTarget(TorchTarget[GeneralCache]):
+    batches = False
+
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)
         family, arguments = self.config.model_type, inspect.signature(model.forward).parameters

@@ -39,6 +39,7 @@ class TorchTarget(ABC, Generic[CacheT]):
     backend = "torch"
     max_rows = 512
     forks = True
+    batches = True
     refusal: str | None = None
 
     def __init__(self, model: Any, name: str) -> None:
