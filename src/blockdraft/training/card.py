@@ -13,7 +13,7 @@ from blockdraft.files import replacing, write_text
 def write_card(folder: Path, config: Mapping[str, Any], side: Mapping[str, Any]) -> None:
     target, training = side["target"]["name"], side["training"]
     rows = {
-        "Design": f"{config['architectures'][0]}, {config['num_hidden_layers']} layers",
+        "Design": f"{config['architectures'][0]} of depth {config['num_hidden_layers']}",
         "Prompts": ", ".join(training["prompts"]) or "written by the model itself",
         "Answers": f"{training['answer_tokens']:,} tokens, written by the model",
         "Training": f"{training['steps']:,} steps on {training['anchors']:,} anchors",
