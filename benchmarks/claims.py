@@ -1,7 +1,7 @@
 """The paper's ablations and its rival, at equal data and training time, each on one core.
 
-    blockdraft train MODEL --out RUN --prompts PROMPTS --set answers=2000 --set steps=1
-    python benchmarks/claims.py RUN --out RESULTS --minutes 20 --seeds 2
+    blockdraft train MODEL --out RUN --prompts PROMPTS --set answers=1600 --set steps=1
+    python benchmarks/claims.py RUN --out RESULTS --minutes 20 --repeat base three-taps
 
 Finished variants stay in RESULTS, so the same command continues. Another RUN needs a new RESULTS.
 """
@@ -11,9 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 from ablations import InputFusion, NoFeatures, equal_weights, fixed_anchors
 from eagle import EagleDrafter, EagleStudent
@@ -33,7 +33,8 @@ from blockdraft.training.hardware import workers
 from blockdraft.training.recipe import Recipe
 from blockdraft.training.student import Student
 
-BASE = {"arch": "dflash", "layers": 1, "block_size": 5, "loss": "decay"}
+# A window as long as the model's context is the paper's full attention.
+BASE = {"arch": "dflash", "layers": 1, "block_size": 5, "loss": "decay", "window": 8192}
 BLOCKS = (5, 8)
 FAR, LONG = 600, 900  # No short example reaches the first position; long ones reach the second.
 ADAPTING_SHARE = 0.1
@@ -51,7 +52,6 @@ class Variant:
 
 VARIANTS = {
     "base": Variant(other_blocks=True, long_context=True),
-    "full-attention": Variant({"window": 0}, long_context=True),
     "two-layers": Variant({"layers": 2}),
     "two-layers-input-fusion": Variant({"layers": 2}, InputFusion),
     "two-layers-no-features": Variant({"layers": 2, "taps": 1}, NoFeatures),
@@ -59,7 +59,6 @@ VARIANTS = {
     "fixed-anchors": Variant({"batch": 12}, patch=partial(fixed_anchors, BASE["block_size"])),
     "no-decay": Variant(patch=equal_weights),
     "three-taps": Variant({"taps": 3}),
-    "one-tap": Variant({"taps": 1}),
     "block-8": Variant({"block_size": 8}, other_blocks=True),
     "dflash2": Variant({"arch": "dflash2"}),
     "eagle3": Variant({"taps": 3}, EagleStudent),
@@ -100,11 +99,12 @@ def in_other_blocks(experiment):
 def in_long_context(experiment, minutes):
     long = [x for x in experiment.examples if len(x.tokens) >= LONG]
     scored, rest = long[: len(long) // 3], long[len(long) // 3 :]
-    before = experiment.tau(scored, FAR)
-    student = experiment.student
+    student, figures = experiment.student, {"far tau": experiment.tau(scored, FAR)}
+    with mock.patch.object(student, "windows", [Recipe.window] * len(student.windows)):
+        figures["far tau, in a window"] = experiment.tau(scored, FAR)
     student.recipe = replace(student.recipe, learning_rate=student.recipe.learning_rate / 4)
     experiment.train(rest, minutes)
-    return {"far tau": before, "far tau, adapted": experiment.tau(scored, FAR)}
+    return figures | {"far tau, adapted": experiment.tau(scored, FAR)}
 
 
 def race(options):
@@ -136,10 +136,12 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument(
+        "--repeat", nargs="+", choices=VARIANTS, default=[], help="variants to give a second seed"
+    )
     options = parser.parse_args()
     options.out /= f"{options.minutes:g}-minutes"
-    jobs = list(product(range(options.seeds), VARIANTS))
+    jobs = [(0, name) for name in VARIANTS] + [(1, name) for name in dict.fromkeys(options.repeat)]
     with ProcessPoolExecutor(default_threads(), get_context("spawn")) as pool:
         for job, figures in zip(jobs, pool.map(partial(measure, options), jobs), strict=True):
             listed = ", ".join(f"{key} {round(value, 3):,}" for key, value in figures.items())
