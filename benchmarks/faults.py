@@ -1,10 +1,11 @@
-"""Plant faults in the bundled drafter, and count those that the doctor names first.
+"""Plant faults in a bundled drafter, and count those that the doctor names first.
 
-    python benchmarks/faults.py
+    python benchmarks/faults.py --no-record
 
-The record of the settings that it was trained with is removed, so only experiment can tell.
+A drafter trained here records its settings. Without that record only experiment can tell.
 """
 
+import argparse
 import json
 import shutil
 import tempfile
@@ -36,26 +37,29 @@ def faults(own):
 
 
 def main():
-    model = Model.load(DEFAULT_MODEL, Placement("native"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--no-record", action="store_true", help="as in a published drafter")
+    options = parser.parse_args()
+    model = Model.load(options.model, Placement("native"))
     bundled, right = model.find_drafter("auto"), []
     original = bundled.fields.values
+    side = bundled.side.values | ({"trained_as": None} if options.no_record else {})
     for cause, own, changes in faults(original["dflash_config"]):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(shutil.copytree(bundled.folder, Path(name) / "drafter"))
             config = original | changes | {"dflash_config": original["dflash_config"] | own}
             (folder / "config.json").write_text(json.dumps(config))
-            (folder / SIDE_FILE).write_text(json.dumps(bundled.side.values | {"trained_as": None}))
+            (folder / SIDE_FILE).write_text(json.dumps(side))
             prompts = [[{"role": "user", "content": x}] for x in FOREIGN if cause == "domain"]
             started = time.monotonic()
             diagnosis = examine(model, DrafterCheckpoint(folder), prompts, None)
         found = [finding.cause for finding in diagnosis.findings]
-        right.append(next(iter(found), None) == cause)
-        seconds = time.monotonic() - started
-        print(
-            f"{cause} {own | changes}: tau {diagnosis.tau:.2f}, {found}, {seconds:.0f} s",
-            flush=True,
-        )
-    print(f"right in {sum(right)} of {len(right)}")
+        if cause:
+            right.append(found[:1] == [cause])
+        seconds, planted = time.monotonic() - started, f"{cause or 'intact'} {own | changes}"
+        print(f"{planted}: tau {diagnosis.tau:.2f}, {found}, {seconds:.0f} s", flush=True)
+    print(f"named first in {sum(right)} of {len(right)} faults")
 
 
 if __name__ == "__main__":
