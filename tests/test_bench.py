@@ -40,13 +40,20 @@ def test_a_score_is_the_mean_over_sets_without_loops():
     assert (result.speedup, result.tau, result.acceptance[:3]) == (2, 2, [0.6, 0.4, 0])
 
 
-def test_equal_speeds_give_an_interval_that_holds_one_nineteen_times_in_twenty():
+@pytest.mark.parametrize("together", [1, 4])
+def test_equal_speeds_give_an_interval_that_holds_one_nineteen_times_in_twenty(together):
     random = np.random.default_rng(0)
     intervals = [
-        score([[trial(*random.lognormal(0, 0.1, 2)) for _ in range(6)]], "own").interval
+        score([[trial(*random.lognormal(0, 0.1, 2)) for _ in range(6)] * together], "own").interval
         for _ in range(400)
     ]
     assert 0.92 < np.mean([low < 1 < high for low, high in intervals]) < 0.98
+
+
+def test_prompts_that_all_ran_together_give_no_interval(bench):
+    sweeps = json.loads(bench("--sweep", "concurrency=1,3", "--json")[1])["sweeps"]
+    apart, together = (point["modes"]["default"] for point in sweeps)
+    assert apart["interval"] and together["speedup"] and together["interval"] is None
 
 
 def test_every_mode_is_reported_with_the_cost_of_rows(bench):

@@ -87,14 +87,15 @@ def _speedup(trials: Sequence[Trial], mode: str) -> float:
 
 
 def _interval(sets: Sequence[list[Trial]], mode: str, mean: float) -> tuple[float, float] | None:
-    """Student's, with each set's variance from leaving out one prompt at a time."""
-    if min(map(len, sets)) < 2:
-        return None
-    variance = 0.0
+    """Student's, with each set's variance from leaving out one timing at a time."""
+    variance, freedom = 0.0, 0
     for trials in sets:
-        without = [_speedup(trials[:i] + trials[i + 1 :], mode) for i in range(len(trials))]
-        variance += (len(trials) - 1) * float(np.var(without)) / len(sets) ** 2
-    freedom = sum(len(trials) - 1 for trials in sets)
+        groups = dict.fromkeys(trial[mode].group for trial in trials)
+        if len(groups) < 2:
+            return None
+        without = [_speedup([t for t in trials if t[mode].group is not x], mode) for x in groups]
+        variance += (len(groups) - 1) * float(np.var(without)) / len(sets) ** 2
+        freedom += len(groups) - 1
     quantile = 1.96 + 2.4 / freedom + 2.8 / freedom**2 + 5.5 / freedom**4  # Within 2% of t's.
     factor = math.exp(quantile * math.sqrt(variance) / mean)  # A ratio errs by a factor.
     return mean / factor, mean * factor

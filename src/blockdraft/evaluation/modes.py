@@ -28,6 +28,7 @@ class Outcome:
     token_ids: list[int] | None = None
     passes: list[int] = field(default_factory=list)  # The tokens that each one added.
     parts: dict[str, float] = field(default_factory=dict)  # Seconds, by part of a step.
+    group: object = field(default_factory=object)  # The same for answers that ran together.
 
 
 Mode = Callable[[Sequence[Request]], list[Outcome]]  # The requests run at the same time.
@@ -88,6 +89,6 @@ def _share_time(outcomes: list[Outcome], parts: dict[str, float]) -> list[Outcom
     tokens = max(1, sum(x.tokens - 1 for x in outcomes))
     for outcome in outcomes:
         share = (outcome.tokens - 1) / tokens
-        outcome.decode_seconds = share * decoding
+        outcome.decode_seconds, outcome.group = share * decoding, outcomes[0].group
         outcome.parts = {name: share * seconds for name, seconds in parts.items()}
     return outcomes

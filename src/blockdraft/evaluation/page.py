@@ -54,6 +54,7 @@ def _speedups(title: str, by_name: Report, colours: dict[str, str]) -> Axes:
         offset = (index + 0.5) * width - 0.4
         axes.bar(places + offset, heights, width, yerr=errors, color=colour, label=mode)
     axes.set_xticks(places, list(by_name), parse_math=False)
+    axes.set_xlim(-0.9, len(places) - 0.1)  # A lone bar would fill the plot.
     axes.axhline(1, color="0.3", linewidth=1)
     return axes
 
