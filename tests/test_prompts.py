@@ -32,6 +32,19 @@ FILES = [
     ("a.csv", 'My list\n\n PROMPT ;id\nCafé, s\'il vous plaît;1\n;\n"Say ""hi""; twice";2\n'),
     ("a.csv", 'question\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
     ("a.csv", 'id,prompt\n1,"Café, s\'il vous plaît"\n2,"Say ""hi""; twice"\nTotal\n'),
+    (
+        "a.csv",
+        'Prompts,,\n,,\nid,prompt,topic\n1,"Café, s\'il vous plaît",x\n2,"Say ""hi""; twice"',
+    ),
+    ("a.csv", 'Prompts\nid,prompt\n1,"Café, s\'il vous plaît"\n2,"Say ""hi""; twice"'),
+    ("a.csv", 'My list, final\nid,prompt\n1,"Café, s\'il vous plaît"\n2,"Say ""hi""; twice"'),
+    ("a.csv", 'Prompts\n\nquestion\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
+    ("a.csv", 'Task\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
+    ("a.txt", "id\tprompt\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
+    ("a.txt", lines({"prompt": text} for text in TEXTS)),
+    ("a.json", json.dumps([{"role": "teacher", "prompt": text} for text in TEXTS])),
+    ("a.jsonl", lines([{"prompt": TEXTS[0]}, {"error": "Timed out"}, {"prompt": TEXTS[1]}])),
+    ("a.jsonl", lines([{"error": "Timed out"}, *({"task": text} for text in TEXTS)])),
     ("a.tsv", "id\ttext\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
 ]
 
@@ -60,6 +73,28 @@ def test_a_lone_row_is_no_wrapper(tmp_path):
     assert read_prompts(str(tmp_path / "a.jsonl")).prompts[0][0]["content"] == "Sort these"
 
 
+@pytest.mark.parametrize("rows", [["Hi"], [{"prompt": "Hi"}], [{"task": "Hi"}]])
+def test_a_wrappers_system_prompt_reaches_its_rows(rows, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"System": "Be brief", "prompts": rows}))
+    (prompt,) = read_prompts(str(tmp_path / "a.json")).prompts
+    assert [turn["content"] for turn in prompt] == ["Be brief", "Hi"]
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [("a.csv", ["Hello", "Rewrite this, question", "text"]), ("a.txt", ['{"a": 1}', "[1] Why?"])],
+)
+def test_prompts_that_look_like_structure_stay_prompts(name, texts, tmp_path):
+    (tmp_path / name).write_text("prompt\n" * name.endswith("csv") + "\n".join(texts))
+    assert [x[0]["content"] for x in read_prompts(str(tmp_path / name)).prompts] == texts
+
+
+def test_a_guessed_code_page_is_reported(tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes("Hallo\n„groß“".encode("cp1252"))  # Its end is UTF-8 too.
+    assert read_prompts(str(tmp_path / "a.txt")).prompts[1][0]["content"] == "„groß“"
+    assert "line 2: not UTF-8" in caplog.text
+
+
 def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
     (path := tmp_path / "a.jsonl").write_text(lines([TEXTS[0], {"a": 1, "b": 2}, " ", TEXTS[1]]))
     assert read_prompts(str(path)).prompts == WANTED
@@ -78,6 +113,9 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.csv", b"id,prompt\n1,a\n2,b,c\n", "line 3: 3 cells"),
         ("a.csv", b'id,prompt\n1,"a\n2,b\n', "line 2"),
         ("a.csv", b"a,b\n1,2\n", "no header"),
+        ("a.csv", b"id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: this may be"),
+        ("a.csv", b"Tell me why\nTell me how\n", "no header"),
+        ("a.csv", b'prompt\n"Hello" in French?\n', "line 2: the line's end expected"),
         ("a.parquet", b"PAR1", "cannot read"),
     ],
 )

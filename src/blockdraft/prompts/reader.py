@@ -2,12 +2,15 @@
 
 import json
 import logging
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
-from blockdraft.prompts.rows import MAX_ROW_CHARACTERS, column_name, file_rows, hub_rows
+from blockdraft.prompts.rows import file_rows, hub_rows
+from blockdraft.prompts.tables import MAX_ROW_CHARACTERS, column_name
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +23,7 @@ _COLUMNS = (
     *("question", "problem", "query", "turns", "input", "text"),
 )
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_SAMPLED_ROWS = 100
 
 
 class _Unusable(Exception):
@@ -38,10 +42,12 @@ def read_prompts(source: str, *, skip_unusable: bool = True) -> PromptSet:
     rows = (
         hub_rows(source.removeprefix(_HUB_PREFIX)) if on_hub else file_rows(Path(source), _COLUMNS)
     )
+    first = list(islice(rows, _SAMPLED_ROWS))
+    usual = _usual_fields([row for _, row in first])
     prompts, faults = [], []
-    for number, row in rows:
+    for number, row in chain(first, rows):
         try:
-            prompts.append(_conversation(row))
+            prompts.append(_conversation(row, usual))
         except _Unusable as fault:
             faults.append(f"{source}, row {number}: {fault}")
     if faults and not (prompts and skip_unusable):
@@ -53,8 +59,14 @@ def read_prompts(source: str, *, skip_unusable: bool = True) -> PromptSet:
     return PromptSet(Path(source).stem, prompts)
 
 
-def _conversation(row: Any) -> Conversation:
-    messages = _messages(_by_column(row) if isinstance(row, dict) else row)
+def _usual_fields(rows: list[Any]) -> set[str]:
+    """They tell a file's only field from a stray one, such as a logged error."""
+    counts = Counter(column_name(key) for row in rows if isinstance(row, dict) for key in row)
+    return {name for name, count in counts.items() if name in _COLUMNS or 2 * count > len(rows)}
+
+
+def _conversation(row: Any, usual: set[str]) -> Conversation:
+    messages = _messages(_by_column(row, usual) if isinstance(row, dict) else row)
     while messages and messages[-1]["role"] == "assistant":  # The target writes its own answer.
         messages.pop()
     if not any(m["role"] == "user" and m["content"].strip() for m in messages):
@@ -64,14 +76,15 @@ def _conversation(row: Any) -> Conversation:
     return messages
 
 
-def _by_column(row: dict[str, Any]) -> Any:
+def _by_column(row: dict[str, Any], usual: set[str]) -> Any:
     cells = {column_name(key): value for key, value in row.items() if value not in (None, "")}
     column = next((name for name in _COLUMNS if name in cells), None)
     if column is None:
-        if len(row) == 1:
-            return next(iter(cells.values()), "")
-        raise _Unusable("no field such as messages, prompt or instruction holds a prompt")
-    value = cells[column]
+        names = [name for name in map(column_name, row) if name != "system"]
+        if len(names) != 1 or (usual and names[0] not in usual):
+            raise _Unusable("no field such as messages, prompt or instruction holds a prompt")
+        column = names[0]
+    value = cells.get(column, "")
     if column in _COLUMNS[:3] and isinstance(value, str):  # A table's cell holds it as JSON.
         try:
             value = json.loads(value)

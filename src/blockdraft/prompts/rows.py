@@ -1,21 +1,20 @@
 """From a file, as people really save it, to numbered rows."""
 
 import codecs
-import csv
-import io
 import json
+import logging
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from blockdraft.errors import BlockdraftError, first_line, require_extra
+from blockdraft.prompts.tables import column_name, is_tabbed_table, table_rows
+
+logger = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, Any]]  # Each with its line, or its place where lines mean nothing.
 
-MAX_ROW_CHARACTERS = 1 << 20
-_MAX_TITLE_ROWS = 10
-_DELIMITERS = ",;\t|"
 _WRAPPERS = {"data", "prompts", "rows", "examples", "items", "records"}
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -24,10 +23,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-
-
-def column_name(header: object) -> str:
-    return str(header).strip().strip('"').lower()
 
 
 def file_rows(path: Path, columns: Collection[str]) -> Rows:
@@ -40,10 +35,22 @@ def file_rows(path: Path, columns: Collection[str]) -> Rows:
     except OSError as error:
         raise BlockdraftError(f"cannot read {path} ({error.strerror}); check the path") from error
     if suffix in (".csv", ".tsv"):
-        return _table_rows(path, text, columns)
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and text.lstrip()[:1] in "{["):
+        return table_rows(path, text, columns)
+    if suffix in (".json", ".jsonl", ".ndjson") or _is_json(text, suffix, columns):
         return _json_rows(path, text, columns)
+    if is_tabbed_table(text, columns):
+        return table_rows(path, text, columns)
     return ((n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _is_json(text: str, suffix: str, columns: Collection[str]) -> bool:
+    if suffix != ".txt":
+        return text.lstrip()[:1] in "{["
+    try:  # A prompt may well begin with a bracket, so it takes a whole row to tell.
+        first = json.loads(text.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(first, dict) and any(column_name(key) in columns for key in first)
 
 
 def _decode(path: Path, data: bytes) -> str:
@@ -53,13 +60,18 @@ def _decode(path: Path, data: bytes) -> str:
     try:
         text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
-        # Windows' code page, unless some of the file is UTF-8 after all, or not text.
-        text = data.decode("cp1252", "replace")
-        if encoding or "\ufffd" in text or not data.decode("utf-8", "ignore").isascii():
-            line = data.count(b"\n", 0, error.start) + 1
+        # Windows' code page, unless some line is UTF-8 after all, or the file is not text.
+        text, line = data.decode("cp1252", "replace"), data.count(b"\n", 0, error.start) + 1
+        as_utf8 = data.decode("utf-8", "replace").split("\n")
+        if encoding or "\ufffd" in text or any(not (x.isascii() or "\ufffd" in x) for x in as_utf8):
             raise BlockdraftError(
                 f"{path}, line {line}: the encoding is mixed or unknown; save the file as UTF-8"
             ) from error
+        logger.warning(
+            "%s, line %d: not UTF-8, so it is read as Western European (Windows-1252); "
+            "save other alphabets as UTF-8",
+            *(path, line),
+        )
     if "\0" in text:
         raise BlockdraftError(f"{path} is not text; use JSONL, JSON, CSV, TSV, text or Parquet")
     return re.sub(r"\r+\n?", lambda m: "\n" if m[0][-1] == "\n" else "\n" * len(m[0]), text)
@@ -83,43 +95,24 @@ def _json_rows(path: Path, text: str, columns: Collection[str]) -> Rows:
 
     only = values[0][1] if len(values) == 1 else None
     if isinstance(only, dict) and ({*columns} - _WRAPPERS).isdisjoint(map(column_name, only)):
-        only = next((value for key, value in only.items() if column_name(key) in _WRAPPERS), None)
-    is_chat = isinstance(only, list) and any(isinstance(x, dict) and "role" in x for x in only)
-    return enumerate(only, 1) if isinstance(only, list) and not is_chat else iter(values)
+        only = _unwrapped({column_name(key): value for key, value in only.items()})
+    if isinstance(only, list) and not any(map(_is_message, only)):
+        return enumerate(only, 1)
+    return iter(values)
 
 
-def _table_rows(path: Path, text: str, columns: Collection[str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = [(n, line) for n, line in enumerate(text.split("\n")) if line.strip(_DELIMITERS + " ")]
-    for skipped, line in lines[: _MAX_TITLE_ROWS + 1]:
-        splits = {d: next(csv.reader([line[:4096]], delimiter=d)) for d in _DELIMITERS}
-        known = [d for d, cells in splits.items() if any(column_name(c) in columns for c in cells)]
-        if known:
-            delimiter = max(known, key=lambda d: len(splits[d]))
-            # A single column shows no delimiter, so its commas are text.
-            return _records(path, text, skipped, delimiter if len(splits[delimiter]) > 1 else "\0")
-    raise BlockdraftError(f"{path} has no header that marks the prompts; name their column prompt")
+def _unwrapped(wrapper: dict[str, Any]) -> Any:
+    """Its rows, each with the system prompt that stands beside them."""
+    rows = next((value for key, value in wrapper.items() if key in _WRAPPERS), None)
+    if not isinstance(rows, list) or "system" not in wrapper or any(map(_is_message, rows)):
+        return rows
+    shared = {"system": wrapper["system"]}
+    return [shared | (row if isinstance(row, dict) else {"prompt": row}) for row in rows]
 
 
-def _records(path: Path, text: str, skipped: int, delimiter: str) -> Rows:
-    source = io.StringIO(text.split("\n", skipped)[-1])
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        header = next(reader)
-        while True:
-            line = skipped + reader.line_num + 1
-            if (cells := next(reader, None)) is None:
-                return
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
-            if any(cell.strip() for cell in cells) and cells != header:
-                cells += [""] * len(header)  # A short row must not pass for a single column.
-                yield line, {name: cell.strip() for name, cell in zip(header, cells, strict=False)}
-    except csv.Error as error:
-        raise BlockdraftError(
-            f"{path}, line {line}: {error}; quote each cell that holds a quote or a separator"
-        ) from error
+def _is_message(value: Any) -> bool:
+    keys = set(map(column_name, value)) if isinstance(value, dict) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 def _parquet_rows(path: Path) -> Rows:
