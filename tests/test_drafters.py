@@ -236,15 +236,26 @@ def test_a_gguf_export_holds_what_llama_cpp_reads(cli, folder, tmp_path):
     assert "cannot express attention_bias" in notes
 
 
-def test_export_refuses_what_a_format_cannot_express(cli, folder, tmp_path):
-    source, out = (
-        tiny.save_random_drafter(tmp_path / "in", CONFIGS["scaled and capped"]),
-        tmp_path / "out",
-    )
+def test_export_names_what_is_wrong_with_its_paths(cli, folder, tmp_path, monkeypatch):
+    side = {"target": {"name": "./elsewhere"}}
+    source = tiny.save_random_drafter(tmp_path / "in", tiny.drafter_config(), side)
+    (empty := tmp_path / "empty").mkdir()
+    assert "give --model" in cli("export", source, "--out", empty)[2]
+    assert "a new --out" in cli("export", source, "--format=gguf", "--out", empty)[2]
+    monkeypatch.chdir(empty)
+    assert "a new --out" in cli("export", source, "--model", folder, "--out", ".")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("scaled and capped", "input_embedding_scale"), ("causal sliding layer", "layers together")],
+)
+def test_export_refuses_what_a_format_cannot_express(cli, folder, name, cause, tmp_path):
+    source, out = tiny.save_random_drafter(tmp_path / "in", CONFIGS[name]), tmp_path / "out"
     status, _, error = cli(
         "export", source, "--model", folder, "--format", "speculators", "--out", out
     )
-    assert status == 1 and "input_embedding_scale" in error
+    assert status == 1 and cause in error
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 

@@ -157,6 +157,7 @@ def test_auto_says_why_it_takes_the_slow_back_end(cli, tmp_path):
 def test_both_back_ends_know_a_model_by_one_fingerprint(folder, target):
     for made in (tiny.model(), tiny.model().half()):
         assert adopt(made, "x").identity.fingerprint == target.identity.fingerprint
+        assert adopt(made, "x").identity.last_fingerprint == target.identity.last_fingerprint
     made.model.layers[0].self_attn.v_proj.weight.data += 0.01  # As a merged adapter would.
     assert adopt(made, "x").identity.fingerprint != target.identity.fingerprint
 

@@ -1,20 +1,13 @@
-import json
-import os
-import signal
-import subprocess
-import sys
-import time
-from functools import partial
-
-import filelock
 import numpy as np
 import pytest
 import tiny
 import torch
 from test_drafters import TEXT, authors_scores, draft_of, scores_of
+from test_training_folder import weights_of
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.arrays import to_bfloat16, to_float32
+from blockdraft.checkpoints import catalog
 from blockdraft.checkpoints.drafter import DrafterCheckpoint, DrafterConfig, save_drafter
 from blockdraft.checkpoints.fields import Fields
 from blockdraft.checkpoints.tensors import Tensors
@@ -28,7 +21,6 @@ from blockdraft.training.curriculum import _LEADS, Curriculum
 from blockdraft.training.recipe import Recipe
 from blockdraft.training.student import Student
 from blockdraft.training.team import Team
-from blockdraft.training.trainer import Trainer
 
 KINDS = {
     "dflash": tiny.drafter_config(),
@@ -102,6 +94,24 @@ def test_the_chunked_loss_has_the_dense_gradients(soft, monkeypatch):
     )
 
 
+def test_the_loss_holds_one_chunk_of_logits_at_a_time():
+    states, head = torch.randn(1024, 4, 8, requires_grad=True), torch.randn(8192, 8)
+    labels = torch.zeros(1024, 4, dtype=torch.long)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss.head_loss(states, head, labels, head[labels])[0].sum().backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    held = np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"])
+    dense = 4 * labels.numel() * len(head)
+    assert dense / 8 <= held.max() < dense / 2
+
+
+def test_reasoning_is_learnt_like_the_rest_of_an_answer(model):
+    prompt, reply = map(model.tokenizer.encode_text, ("Why?", "<think>Hm, well.</think>Because."))
+    example = Example(0, len(prompt), np.array(prompt + reply), None)
+    (piece,) = Batches([example], Recipe(batch=1))[0]
+    assert example.tokens[np.sort(piece.starts) + 1].tolist() == reply[1:]
+
+
 def test_slot_weights_follow_their_papers():
     for block, gamma in [(8, 4), (10, 5), (16, 7)]:
         assert loss.decay_weights(torch.zeros(block - 1))[1] == pytest.approx(np.exp(-1 / gamma))
@@ -115,10 +125,6 @@ def test_an_epoch_takes_every_anchor_once_and_the_next_redraws():
     every = sorted((x.number, start) for x in examples for start in anchor_positions(x))
     assert sorted((piece[0], start) for piece in epochs[0] for start in piece[1:]) == every
     assert epochs[0] != epochs[1]
-
-
-def weights_of(path):
-    return (path / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("arch", ["dflash", "dflash2"])
@@ -164,60 +170,26 @@ def test_the_stored_features_are_the_targets(train, target, tmp_path):
     np.testing.assert_allclose(to_float32(example.features), features, rtol=2**-8)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_an_interrupted_run_resumes_to_the_same_weights(train, precision, monkeypatch, tmp_path):
-    train = partial(train, precision=precision)
-    train("whole", "--threads", 1, steps=30)
-    step, add = Trainer.train_step, Corpus.add
-
-    def full_disk(corpus, examples):
-        if len(corpus):
-            raise OSError(28, "No space left on device")
-        add(corpus, examples)
-
-    def interrupt(trainer, progress):
-        if trainer.step == 3:
-            signal.raise_signal(signal.SIGINT)
-        return step(trainer, progress)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Corpus, "add", full_disk)
-        assert train("broken", steps=30)[0] == 1
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "train_step", interrupt)
-        assert train("broken", steps=30)[0] == 130
-    assert DrafterCheckpoint(tmp_path / "broken").side.section("training")["steps"] == 4
-    monkeypatch.undo()
-    assert train("broken", "--threads", 2, steps=30)[0] == 0
-    assert weights_of(tmp_path / "broken") == weights_of(tmp_path / "whole")
-
-
-def test_a_killed_run_continues(train, tmp_path):
-    arguments = map(str, train.arguments("killed", answers=40, answer_tokens=200))
-    with subprocess.Popen([sys.executable, "-m", "blockdraft", *arguments]) as process:
-        while process.poll() is None and not list(tmp_path.glob("killed/answers/[0-9]*")):
-            time.sleep(0.01)
-        os.kill(process.pid, signal.SIGKILL)
-    for name in ("killed", "whole"):
-        assert train(name, answers=40, answer_tokens=200)[0] == 0
-    assert weights_of(tmp_path / "killed") == weights_of(tmp_path / "whole")
-
-
-def test_more_minutes_extend_a_finished_run(train, tmp_path):
-    steps = []
-    for minutes in (0.01, 0.01, 0.1):
-        assert train("run", "--minutes", minutes, steps=0)[0] == 0
-        steps.append(
-            json.loads((tmp_path / "run/blockdraft.json").read_text())["training"]["steps"]
-        )
-    assert 0 < steps[0] == steps[1] < steps[2]
-
-
 def test_a_warm_start_begins_at_the_given_weights(train, drafter_folder, tmp_path):
     assert train("run", "--init", drafter_folder, steps=1, learning_rate=1e-9)[0] == 0
     before, after = Tensors(drafter_folder), Tensors(tmp_path / "run")
     for name in before.shapes:
         np.testing.assert_allclose(after.floats(name), before.floats(name), rtol=2**-7, atol=1e-6)
+
+
+def test_a_fine_tune_starts_from_the_bundled_drafter_of_its_shape(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(catalog, "_BUNDLED", tmp_path / "bundled")
+    tiny.save_random_drafter(tmp_path / "bundled/deeper", tiny.drafter_config(num_target_layers=9))
+    assert "--init auto finds no drafter" in train("run", "--init=auto")[2]
+    tiny.save_random_drafter(tmp_path / "bundled/parent", tiny.drafter_config())
+    assert train("run", "--init=auto")[0] == 0
+    assert DrafterCheckpoint(tmp_path / "run").side.section("training")["init"] == "parent"
+
+
+def test_a_model_that_no_drafter_can_serve_is_refused_at_once(train, tmp_path):
+    made = tiny.model("lfm2", layer_types=["conv", "full_attention"] * 2, head_dim=...)
+    status, _, notes = train("run", "--device=cpu", model=tiny.save(made, tmp_path / "lfm2"))
+    assert status == 1 and "cannot be rolled back" in notes and not (tmp_path / "run").exists()
 
 
 def test_a_shared_opening_is_computed_once_and_changes_no_example(model, monkeypatch):
@@ -284,26 +256,8 @@ def test_unusable_prompts_are_counted_and_all_of_them_is_an_error(train):
     status, _, notes = train("some", prompt_tokens=28, answers=40)
     assert status == 0 and "skipped 30 prompts" in notes
     status, _, notes = train("none", prompt_tokens=2)
-    assert status == 1 and "no prompt gave a usable answer" in notes
-
-
-def test_features_past_the_cap_are_computed_to_the_same_weights(train, tmp_path):
-    train("cached")
-    status, _, notes = train("capped", cache_gb=1e-4)
-    assert status == 0 and "cache_gb" in notes
-    assert 0.5e5 < Corpus(tmp_path / "capped/answers").nbytes < 1.2e5
-    assert Corpus(tmp_path / "cached/answers").nbytes > 4e5
-    assert weights_of(tmp_path / "capped") == weights_of(tmp_path / "cached")
-
-
-def test_a_folder_in_other_use_is_refused(train, tmp_path):
-    train("run")
-    before = weights_of(tmp_path / "run")
-    assert "differs in its block_size" in train("run", block_size=7)[2]
-    assert "holds other files" in train(".")[2]
-    with filelock.FileLock(tmp_path / "run/.lock"):
-        assert "another process" in train("run")[2]
-    assert weights_of(tmp_path / "run") == before
+    assert status == 1 and "no prompt gave a usable answer; give a larger prompt_tokens" in notes
+    assert train("none", prompt_tokens=99)[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,27 @@ def test_a_server_can_write_the_answers(train, model, tmp_path):
     assert status == 1 and f"{port}/v1 failed" in notes
 
 
+@pytest.mark.parametrize(("code", "status"), [(413, 0), (422, 0), (500, 0), (401, 1)])
+def test_a_prompt_that_a_server_cannot_take_is_skipped(train, model, code, status, monkeypatch):
+    monkeypatch.setattr("blockdraft.endpoint._RETRIES", 0)
+    failures = [Response("Out of ink", status_code=code)]
+
+    def refusing(app):
+        async def serve(scope, receive, send):
+            is_due = failures and scope.get("method") == "POST"
+            await (failures.pop() if is_due else app)(scope, receive, send)
+
+        return serve
+
+    with server_thread(model, Proposer(), Limits(1 << 30, 0), refusing) as port:
+        done = train("run", "--answers-from", f"http://127.0.0.1:{port}", answers=4)
+    assert done[0] == status and "Out of ink" in done[2]
+
+
+def test_the_plan_knows_when_the_prompts_run_out(train):
+    assert "answer 40 prompts (about 800 tokens" in train("run", answers=0)[2]
+
+
 def test_two_processes_get_the_gradients_of_one(train, tmp_path):
     settings = {"steps": 1, "batch": 4, "precision": "float32", "optimizer": "adamw"}
     train("one", **settings)

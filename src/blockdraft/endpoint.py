@@ -62,8 +62,15 @@ class Endpoint:
             yield
         except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise BlockdraftError(
-                f"{self.url} failed ({first_line(error)}); check the server and BLOCKDRAFT_API_KEY"
+                f"{self.url} failed ({reason(error)}); check the server and BLOCKDRAFT_API_KEY"
             ) from error
+
+
+def reason(error: Exception) -> str:
+    """In the server's own words, which the client may leave out of its message."""
+    if isinstance(error, openai.APIStatusError):
+        return " ".join(f"status {error.status_code} {error.response.text[:200]}".split())
+    return first_line(error)
 
 
 def _is_address(url: str) -> bool:

@@ -37,8 +37,11 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def require_unused(path: Path, option: str) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+def require_unused(path: Path, option: str, *, for_file: bool = False) -> None:
+    """A new folder may replace an empty one, but not the one that the user stands in."""
+    if path.exists() and (
+        for_file or not path.is_dir() or any(path.iterdir()) or path.samefile(".")
+    ):
         raise BlockdraftError(f"{path} already exists; choose a new {option}")
 
 

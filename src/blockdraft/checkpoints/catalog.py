@@ -1,10 +1,13 @@
 """Which drafter belongs to which model: those that ship here, and the authors' published ones."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from blockdraft.checkpoints.drafter import SIDE_FILE, DrafterCheckpoint
 from blockdraft.checkpoints.identity import Identity
+from blockdraft.errors import BlockdraftError
 
 _BUNDLED = Path(__file__).parent.parent / "drafters"
 
@@ -41,5 +44,17 @@ def published_drafter(model: str) -> Published | None:
 
 def bundled_drafter(target: Identity) -> DrafterCheckpoint | None:
     """The drafter that ships for these weights, under whatever name they were loaded."""
-    drafters = (DrafterCheckpoint(side.parent) for side in _BUNDLED.glob(f"*/{SIDE_FILE}"))
-    return next((drafter for drafter in drafters if drafter.made_for(target)), None)
+    return next((drafter for drafter in _bundled() if drafter.made_for(target)), None)
+
+
+def bundled_for_shape(target: Identity) -> DrafterCheckpoint | None:
+    """The drafter that ships for a model of this shape, of which this may be a fine-tune."""
+    for drafter in _bundled():
+        with suppress(BlockdraftError):
+            drafter.check_shape(target)
+            return drafter
+    return None
+
+
+def _bundled() -> Iterator[DrafterCheckpoint]:
+    return (DrafterCheckpoint(side.parent) for side in sorted(_BUNDLED.glob(f"*/{SIDE_FILE}")))

@@ -15,7 +15,8 @@ _FINGERPRINT_ROWS = 128
 @dataclass(frozen=True)
 class Identity:
     name: str
-    fingerprint: str
+    fingerprint: str  # Of the first layer. Drafters are matched by it.
+    last_fingerprint: str  # Of the last, which is all that some fine-tunes change.
     vocab_size: int
     hidden_size: int
     head_dim: int
@@ -24,14 +25,14 @@ class Identity:
     eos_tokens: frozenset[int]
 
 
-def fingerprint(names: Collection[str], read: Callable[[str, slice], Floats]) -> str:
+def fingerprint(names: Collection[str], read: Callable[[str, slice], Floats], layer: int) -> str:
     """Tells a model from its fine-tunes, whatever it is called. `read` takes a name and rows.
 
-    It hashes signs, which survive a change of precision, in two matrices of the first layer.
+    It hashes signs, which survive a change of precision, in two matrices of that layer.
     """
     weights = [name for name in names if name.endswith("weight") and "lora_" not in name]
-    mlp = min((name for name in weights if ".0.mlp." in name), default=min(names))
-    attention = max((name for name in weights if re.search(r"\.0\.\w*attn\.", name)), default=mlp)
+    mlp = min((name for name in weights if f".{layer}.mlp." in name), default=min(names))
+    attention = max(filter(re.compile(rf"\.{layer}\.\w*attn\.").search, weights), default=mlp)
     digest = hashlib.sha256()
     for name in (mlp, attention):
         digest.update(np.packbits(np.signbit(read(name, slice(_FINGERPRINT_ROWS)))).tobytes())

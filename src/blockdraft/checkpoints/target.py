@@ -44,7 +44,8 @@ class TargetCheckpoint:
         tensors.check(shapes, redundant=("rotary_emb.inv_freq",))
         self.identity = Identity(
             name=name,
-            fingerprint=fingerprint(tensors.shapes, tensors.floats),
+            fingerprint=fingerprint(tensors.shapes, tensors.floats, 0),
+            last_fingerprint=fingerprint(tensors.shapes, tensors.floats, decoder.layers - 1),
             vocab_size=decoder.vocab_size,
             hidden_size=decoder.hidden_size,
             head_dim=decoder.head_dim,

@@ -26,15 +26,11 @@ def export(
     """Write a drafter for another engine, and print the command that serves it."""
     if layout == "gguf":
         require_extra("train", "GGUF", "gguf")
-    require_unused(out, "--out")
+    require_unused(out, "--out", for_file=layout == "gguf")
     if drafter in ("none", "lookup"):
         raise BlockdraftError(f"{drafter} has no weights to export; name a trained drafter")
     checkpoint = None if drafter == "auto" else DrafterCheckpoint(drafter)
-    model = model or (
-        checkpoint.side.section("target").get("name") if checkpoint else DEFAULT_MODEL
-    )
-    if not model:
-        raise BlockdraftError(f"{drafter} does not say which model it is for; give --model")
+    model = model or (_recorded_model(checkpoint) if checkpoint else DEFAULT_MODEL)
     loaded = Model.load(model, Placement(device="cpu"))
     if not (checkpoint := checkpoint or loaded.find_drafter("auto")):
         raise BlockdraftError(f"no drafter is known for {model}; name one")
@@ -53,6 +49,18 @@ def export(
             has_mrope = b"mrope_section" in (locate(model) / "config.json").read_bytes()
             write_gguf(expanded, loaded, has_mrope, path)
     write(shlex.join(_serving_command(layout, checkpoint.config, model, str(out))) + "\n")
+
+
+def _recorded_model(drafter: DrafterCheckpoint) -> str:
+    if not (model := drafter.side.section("target").get("name")):
+        raise BlockdraftError(f"{drafter.name} does not say which model it is for; give --model")
+    try:
+        locate(model)
+    except BlockdraftError as error:
+        raise BlockdraftError(
+            f"{drafter.name} is for {model}, which cannot be found from here; give --model"
+        ) from error
+    return str(model)
 
 
 def _serving_command(layout: str, config: DrafterConfig, model: str, out: str) -> list[str]:

@@ -11,6 +11,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from blockdraft.backends.native.runtime import default_threads
+from blockdraft.checkpoints.catalog import bundled_for_shape
+from blockdraft.checkpoints.drafter import DrafterCheckpoint
 from blockdraft.cli.flags import PlacementFlags, PromptFiles, connect, grouped
 from blockdraft.cli.terminal import note, progress_bars, write
 from blockdraft.errors import BlockdraftError, require_extra
@@ -64,9 +66,9 @@ def train(
         on_gpu = team.device and team.device.type == "cuda"
         device = str(team.device) if on_gpu else where.device
         loaded = Model.load(model, replace(placement, threads=threads, device=device))
-        start = loaded.find_drafter(init) if init else None
-        if init and not start:
-            raise BlockdraftError(f"--init {init} finds no drafter; give a hub id or a folder")
+        if refusal := loaded.target.refusal:
+            raise BlockdraftError(f"{refusal}, so no drafter can serve it; choose another model")
+        start = _starting_drafter(loaded, init) if init else None
         if preset:
             changes = paper_settings(loaded.target.identity) | changes
 
@@ -83,3 +85,12 @@ def train(
     if team.leads:
         command = ["blockdraft", "generate", "--model", model, "--drafter", str(out), "Hello"]
         write(shlex.join(command) + "\n")
+
+
+def _starting_drafter(model: Model, name: str) -> DrafterCheckpoint:
+    if drafter := model.find_drafter(name):
+        return drafter
+    if name == "auto" and (drafter := bundled_for_shape(model.target.identity)):
+        note(f"starting from the drafter of {drafter.folder.name}, which has this model's shape")
+        return drafter
+    raise BlockdraftError(f"--init {name} finds no drafter; give a hub id or a folder")

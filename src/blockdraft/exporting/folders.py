@@ -27,6 +27,7 @@ def write_speculators(
             "output_multiplier": config.logit_scale != 1,
             "final_logit_softcapping": config.soft_cap,
             "a tap on the last layer": target.layers - 1 in config.taps,
+            "causal and bidirectional layers together": len(set(config.causal)) > 1,
             "causal full attention": any(causal and not window for causal, window in layers),
         },
     )

@@ -1,13 +1,13 @@
 """The first phase of a run: filling the corpus, within limits of time and disk."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rich.progress import Progress
 
+from blockdraft.checkpoints.drafter import DrafterConfig
 from blockdraft.errors import BlockdraftError
 from blockdraft.loading import Model
 from blockdraft.prompts.reader import Conversation
@@ -16,6 +16,7 @@ from blockdraft.training.corpus import NO_FEATURES, Corpus, Example
 from blockdraft.training.curriculum import Curriculum
 from blockdraft.training.folder import RunFolder
 from blockdraft.training.interrupts import unwinding_on_termination
+from blockdraft.training.planning import saving_bytes
 from blockdraft.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _EXAMPLES_PER_SHARD = 16
-_DISK_MARGIN = 1 << 30  # Left free for the training state and for everyone else.
+_DISK_MARGIN = 1 << 30  # Left free for everyone else.
 
 
 class Gatherer:
@@ -35,15 +36,16 @@ class Gatherer:
         model: Model,
         prompts: Sequence[Conversation],
         recipe: Recipe,
-        taps: tuple[int, ...],
+        config: DrafterConfig,
         folder: RunFolder,
         endpoint: "Endpoint | None",
     ) -> None:
         self._model, self._recipe, self._folder, self._endpoint = model, recipe, folder, endpoint
-        self._features = FeatureReader(model.target, (*taps, model.target.identity.layers - 1))
+        taps = (*config.taps, model.target.identity.layers - 1)
+        self._features = FeatureReader(model.target, taps)
         self._corpus = Corpus(folder.answers, self._features)
         self._curriculum = Curriculum(model, prompts, recipe, self._corpus, folder.team)
-        free = shutil.disk_usage(folder.path).free - _DISK_MARGIN
+        free = folder.free_bytes() - saving_bytes(config) - _DISK_MARGIN
         self._room = min(recipe.cache_gb * 1e9 - self._corpus.nbytes, free) / folder.team.size
         self._short = 0
 
@@ -112,4 +114,5 @@ class Gatherer:
         if self._room < 0:
             logger.info("features beyond cache_gb or the free disk are computed as they are needed")
         if all(self._recipe.is_held_out(example.number) for example in self._corpus.outlines):
-            raise BlockdraftError("no prompt gave a usable answer; give more --minutes or others")
+            remedy = "a larger prompt_tokens" if self._curriculum.unusable else "more --minutes"
+            raise BlockdraftError(f"no prompt gave a usable answer; give {remedy} or other prompts")

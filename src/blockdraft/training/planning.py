@@ -25,6 +25,7 @@ _BLOCK_ON_CPU, _BLOCK_ON_GPU = 5, 16
 _EPOCHS = 3  # The time is split so that training reads the answers about this often.
 _ANSWER_SHARES = 0.25, 0.7
 _ROWS_PER_ANSWER_TOKEN = 1.5  # Prompts take rows, and disk, too.
+_SAVED_BYTES_PER_PARAMETER = 32  # The state and the drafter, both twice while they are replaced.
 _TRAINING_EFFICIENCY = 0.5  # A step's arithmetic, as a share of a bare product's speed.
 
 
@@ -87,10 +88,25 @@ def answer_share(config: DrafterConfig, recipe: Recipe, speeds: Speeds) -> float
     return recipe.answer_share or round(min(max(share, _ANSWER_SHARES[0]), _ANSWER_SHARES[1]), 2)
 
 
+def saving_bytes(config: DrafterConfig) -> int:
+    """The disk that training needs beside the answers."""
+    return _SAVED_BYTES_PER_PARAMETER * _parameters(config)
+
+
 def announce(
-    config: DrafterConfig, recipe: Recipe, speeds: Speeds, answering: float, training: float
+    config: DrafterConfig,
+    recipe: Recipe,
+    speeds: Speeds,
+    prompts: int,
+    answering: float,
+    seconds: float,
 ) -> None:
-    tokens = recipe.answers * recipe.answer_tokens or answering * speeds.answer_tokens
+    """`prompts` is 0 where the model writes its own. `answering` is a part of `seconds`."""
+    answers = min(filter(None, (recipe.answers, prompts)), default=0)
+    tokens = answers * recipe.answer_tokens or math.inf
+    is_timed = not recipe.answers and answering * speeds.answer_tokens < tokens
+    tokens = answering * speeds.answer_tokens if is_timed else tokens
+    training = seconds - min(answering, tokens / speeds.answer_tokens)
     stored = (
         tokens * _ROWS_PER_ANSWER_TOKEN * 2 * (len(config.taps) + 1) * config.decoder.hidden_size
     )
@@ -98,13 +114,19 @@ def announce(
     logger.info(
         "plan: answer %s (about %s tokens and %.1f GB of disk), then train %.1fM parameters "
         "(layers=%d, block_size=%d) for %s, in about %.1f GB of memory beside the model",
-        f"{recipe.answers} prompts" if recipe.answers else f"for {answering / 60:.1f} minutes",
+        f"for {answering / 60:.1f} minutes" if is_timed else f"{answers} prompts",
         f"{float(f'{tokens:.2g}'):,.0f}",
-        (min(stored, recipe.cache_gb * 1e9) + 24 * parameters) / 1e9,
+        (min(stored, recipe.cache_gb * 1e9) + saving_bytes(config)) / 1e9,
         *(parameters / 1e6, config.decoder.layers, config.block_size),
         f"{recipe.steps} steps" if recipe.steps else f"{training / 60:.1f} minutes",
         1.2 + 4 * parameters * (6 + recipe.batch) / 1e9,
     )
+    for name, phase in (("answers", "answering"), ("steps", "training")):
+        if amount := getattr(recipe, name):
+            logger.info(
+                "%s goes by %s=%d, not by --minutes; --set %s=0 brings back the clock",
+                *(phase, name, amount, name),
+            )
 
 
 def _parameters(config: DrafterConfig) -> int:

@@ -1,6 +1,7 @@
 """Having a server answer the prompts, many at a time."""
 
 import contextlib
+import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -9,13 +10,16 @@ from itertools import islice
 import numpy as np
 import openai
 
-from blockdraft.endpoint import Endpoint
+from blockdraft.endpoint import Endpoint, reason
 from blockdraft.engine.request import Request
 from blockdraft.loading import Model
 from blockdraft.training.corpus import NO_FEATURES, Example
 
+logger = logging.getLogger(__name__)
+
 _CONCURRENCY = 64
 _MOST_REFUSALS = 2 * _CONCURRENCY  # In a row. Fewer are taken to be the prompts' fault.
+_REFUSALS = (400, 413, 422, 500)  # The statuses that one prompt can bring about.
 
 
 def answer_remotely(
@@ -39,6 +43,7 @@ def answer_remotely(
             replies.put((number, request, error))
 
     running = refusals = 0
+    has_warned = False
     while not is_over():
         for arguments in islice(waiting, _CONCURRENCY - running):
             # Unlike a pool's threads, daemons do not hold up Ctrl-C while a server stalls.
@@ -51,9 +56,15 @@ def answer_remotely(
             running -= 1
             refusals = refusals + 1 if isinstance(reply, Exception) else 0
             if isinstance(reply, Exception):
-                if not isinstance(reply, openai.BadRequestError) or refusals == _MOST_REFUSALS:
+                if not _is_refusal(reply) or refusals == _MOST_REFUSALS:
                     with endpoint.explained():
                         raise reply
-                reply = []
+                if not has_warned:
+                    logger.warning("skipping prompts that the server refuses: %s", reason(reply))
+                reply, has_warned = [], True
             tokens = np.array([*request.prompt, *reply])
             yield Example(number, len(request.prompt), tokens, NO_FEATURES)
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, openai.APIStatusError) and error.status_code in _REFUSALS

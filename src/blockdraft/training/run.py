@@ -81,6 +81,7 @@ class Run:
                 raise BlockdraftError(f"--init fixes the drafter's {fixed[0]}; drop one of the two")
         inputs = {
             "model": model.target.identity.fingerprint,
+            "model's last layer": model.target.identity.last_fingerprint,
             "prompts": hashlib.sha256(json.dumps(self._prompts).encode()).hexdigest()[:16],
             "init": init and init.name,
         }
@@ -95,7 +96,7 @@ class Run:
         folder, recipe, session = self._folder, self.recipe, self._session
         spent = time.monotonic() - session.started
         corpus = Gatherer(
-            self._model, self._prompts, recipe, self._config.taps, folder, session.endpoint
+            self._model, self._prompts, recipe, self._config, folder, session.endpoint
         ).gather(self._answering, progress)
         if not self._held_out(corpus):
             logger.warning("too few answers to hold any out, so nothing will be measured")
@@ -128,10 +129,17 @@ class Run:
             or planning.design(model.target, mask, recipe, speeds, seconds)
         )
         self._config = DrafterConfig.read(Fields(self._config_file, "the drafter's settings"))
+        if (needed := planning.saving_bytes(self._config)) > self._folder.free_bytes():
+            raise BlockdraftError(
+                f"saving this drafter takes {needed / 1e9:.2g} GB in {self._folder.path}; "
+                "free some space, or choose another --out"
+            )
         share = record.get("answer_share") or planning.answer_share(self._config, recipe, speeds)
         self._folder.update(config=self._config_file, answer_share=share)
         self._working, self._answering = seconds, share * seconds
-        planning.announce(self._config, recipe, speeds, self._answering, seconds - self._answering)
+        planning.announce(
+            self._config, recipe, speeds, len(self._prompts), self._answering, seconds
+        )
 
     def _trainer(self, corpus: Corpus, pool: ThreadPoolExecutor) -> Trainer:
         recipe, target, init = self.recipe, self._model.target, self._init

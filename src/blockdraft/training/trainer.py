@@ -138,8 +138,8 @@ class Trainer:
         self._skips_in_a_row += 1
         if self._skips_in_a_row == _MAX_SKIPS_IN_A_ROW:
             raise BlockdraftError(
-                f"{_MAX_SKIPS_IN_A_ROW} steps in a row had non-finite gradients; the last saved "
-                "drafter is intact: start from it with --init and a lower learning_rate"
+                f"{_MAX_SKIPS_IN_A_ROW} steps in a row had non-finite gradients; start a new run "
+                "with a lower learning_rate, and with --init if this one saved a drafter"
             )
 
 

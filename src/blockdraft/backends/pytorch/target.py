@@ -129,11 +129,14 @@ def _identify(model: Any, config: Any, name: str) -> Identity:
         values = Fields({"eos_token_id": getattr(source, "eos_token_id", None)}, name)
         eos_tokens |= frozenset(values.integers("eos_token_id", ()))
     heads = _uniform(config, "num_attention_heads") or 1
+    first, last = (
+        fingerprint(parameters, lambda key, rows: to_numpy(parameters[key][rows].float()), layer)
+        for layer in (0, config.num_hidden_layers - 1)
+    )
     return Identity(
         name=name,
-        fingerprint=fingerprint(
-            parameters, lambda key, rows: to_numpy(parameters[key][rows].float())
-        ),
+        fingerprint=first,
+        last_fingerprint=last,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         head_dim=_uniform(config, "head_dim") or config.hidden_size // heads,
