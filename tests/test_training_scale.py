@@ -17,7 +17,7 @@ from blockdraft.checkpoints.fields import Fields
 from blockdraft.checkpoints.tensors import Tensors
 from blockdraft.engine.proposer import Proposer
 from blockdraft.serving.limits import Limits
-from blockdraft.training import planning
+from blockdraft.training import gathering, planning
 from blockdraft.training.corpus import Corpus
 from blockdraft.training.recipe import Recipe
 from blockdraft.training.vocabulary import rank_tokens
@@ -50,6 +50,14 @@ def test_the_papers_recipe_runs_and_can_be_overridden(train, folder, tmp_path):
     board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     records = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert board.Scalars("loss")[0].value == pytest.approx(next(records)["loss"])
+
+
+def test_a_log_shows_how_far_answering_has_come(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(gathering, "_LOG_INTERVAL", 0)
+    notes = train("run", steps=1)[2]
+    corpus = Corpus(tmp_path / "run/answers")
+    assert ": 16 answers, " in notes
+    assert f": {len(corpus)} answers, {corpus.answer_tokens:,} tokens" in notes
 
 
 def test_some_answers_run_on_past_their_end(train, tmp_path):

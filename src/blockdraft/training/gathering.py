@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _EXAMPLES_PER_SHARD = 16
+_LOG_INTERVAL = 300.0  # Seconds. A log file shows no progress bar.
 _DISK_MARGIN = 1 << 30  # Left free for everyone else.
 
 
@@ -55,6 +56,7 @@ class Gatherer:
         started = time.monotonic() - folder.record["answering_seconds"]
         task = progress.add_task("Answering", total=wanted or seconds, status="")
         pending: list[Example] = []
+        logged = time.monotonic()
 
         def is_over() -> bool:
             elapsed = time.monotonic() - started
@@ -62,11 +64,17 @@ class Gatherer:
             return elapsed >= seconds and not wanted
 
         def store() -> None:
-            if pending:
-                corpus.add(pending)
-                folder.update(answering_seconds=time.monotonic() - started)
-                progress.update(task, status=f"{corpus.answer_tokens:,} tokens")
-                pending.clear()
+            nonlocal logged
+            if not pending:
+                return
+            corpus.add(pending)
+            pending.clear()
+            now, status = time.monotonic(), f"{corpus.answer_tokens:,} tokens"
+            folder.update(answering_seconds=now - started)
+            progress.update(task, status=status)
+            if now - logged >= _LOG_INTERVAL:
+                logger.info("minute %d: %d answers, %s", (now - started) / 60, len(corpus), status)
+                logged = now
 
         folder.team.wait()  # Nobody adds a shard while another is still listing them.
         with unwinding_on_termination():
