@@ -69,10 +69,12 @@ class Gatherer:
                 return
             corpus.add(pending)
             pending.clear()
-            now, status = time.monotonic(), f"{corpus.answer_tokens:,} tokens"
+            now = time.monotonic()
             folder.update(answering_seconds=now - started)
-            progress.update(task, status=status)
-            if now - logged >= _LOG_INTERVAL:
+            if is_due := folder.team.leads and now - logged >= _LOG_INTERVAL:
+                corpus.refresh()  # To count the other processes' answers.
+            progress.update(task, status=(status := f"{corpus.answer_tokens:,} tokens"))
+            if is_due:
                 logger.info("minute %d: %d answers, %s", (now - started) / 60, len(corpus), status)
                 logged = now
 
