@@ -67,6 +67,13 @@ def test_every_mode_is_reported_with_the_cost_of_rows(bench):
     assert list(report["pass_milliseconds"])[:2] == ["1", "2"]
 
 
+def test_a_log_shows_how_far_a_long_run_has_come(bench, monkeypatch):
+    assert "measured" not in bench("--limit", 1)[2]
+    monkeypatch.setattr("blockdraft.cli.bench._LOG_INTERVAL", 0)
+    notes = bench("--sweep", "concurrency=3")[2]
+    assert "measured 1 of 6 prompts" in notes and "measured 6 of 6 prompts" in notes
+
+
 def test_a_native_output_that_differs_is_a_failure(bench, monkeypatch):
     monkeypatch.setattr(
         Tree, "child", lambda tree, node, token: node + 1 if node + 1 < len(tree) else None

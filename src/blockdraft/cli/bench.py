@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +25,7 @@ from blockdraft.loading import Model
 _MAX_TOKENS = 256
 _EXTRA_MODES = ("lookup", "paper", "drafter")
 _SERVER = "server"
+_LOG_INTERVAL = 60.0  # Seconds. A log file shows no progress bar.
 
 
 @grouped
@@ -67,10 +69,7 @@ def bench(
     modes = _modes(model, source, also or ())
     modes |= {_SERVER: remote(model, endpoint)} if endpoint else {}
 
-    benchmark = Benchmark(model, modes, suites, options, points)
-    with progress_bars() as progress:
-        task = progress.add_task("Measuring", total=benchmark.size, status="")
-        report = benchmark.run(lambda count: progress.advance(task, count))
+    report = _run(Benchmark(model, modes, suites, options, points))
     if as_json:
         write(json.dumps(report) + "\n")
     else:
@@ -90,6 +89,21 @@ def _modes(model: Model, source: ModelFlags, also: Sequence[str]) -> dict[str, M
     name = "paper" if source.paper else "drafter" if source.no_lookup else "default"
     proposers[name] = source.proposer(model)
     return {name: local(model, proposer) for name, proposer in proposers.items()}
+
+
+def _run(benchmark: Benchmark) -> dict[str, Any]:
+    with progress_bars() as progress:
+        task = progress.add_task("Measuring", total=benchmark.size, status="")
+        logged = time.monotonic()
+
+        def advance(prompts: int) -> None:
+            nonlocal logged
+            progress.advance(task, prompts)
+            if progress.disable and time.monotonic() - logged >= _LOG_INTERVAL:
+                note(f"measured {progress.tasks[0].completed:.0f} of {benchmark.size} prompts")
+                logged = time.monotonic()
+
+        return benchmark.run(advance)
 
 
 def _judge(report: dict[str, Any], *, native: bool) -> None:
