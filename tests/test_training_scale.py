@@ -122,6 +122,15 @@ def test_the_plan_knows_when_the_prompts_run_out(train):
     assert "answer 40 prompts (about 800 tokens" in train("run", answers=0)[2]
 
 
+@pytest.mark.parametrize("processes", [1, 2, 3, 4, 8])
+def test_processes_share_long_and_short_answers_evenly(processes):
+    recipe = Recipe()
+    for runs_on in (False, True):
+        numbers = [number for number in range(960) if recipe.runs_on(number) == runs_on]
+        counts = np.bincount([recipe.answerer(number, processes) for number in numbers])
+        assert counts.tolist() == [len(numbers) // processes] * processes
+
+
 def test_two_processes_get_the_gradients_of_one(train, tmp_path):
     settings = {"steps": 1, "batch": 4, "precision": "float32", "optimizer": "adamw"}
     train("one", **settings)

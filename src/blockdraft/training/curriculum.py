@@ -52,7 +52,8 @@ class Curriculum:
             yield number, Request(tokens, length, recipe.sampling(number), ends)
 
     def _is_due(self, number: int) -> bool:
-        return number % self._team.size == self._team.rank and number not in self._corpus
+        is_ours = self._recipe.answerer(number, self._team.size) == self._team.rank
+        return is_ours and number not in self._corpus
 
     def _encode(self, prompt: Conversation | str) -> list[int]:
         try:

@@ -107,6 +107,11 @@ class Recipe:
         return self.long_tokens > 0 and number % _LONG_EVERY == _LONG_EVERY - 1
 
     @staticmethod
+    def answerer(number: int, processes: int) -> int:
+        """Which process answers a prompt. The turns shift, or one would get every long answer."""
+        return (number + number // _LONG_EVERY) % processes
+
+    @staticmethod
     def is_held_out(number: int) -> bool:
         return number % _VALIDATION_EVERY == _VALIDATION_EVERY - 1
 
