@@ -9,17 +9,19 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+include_directories(csrc)
+
 # Contraction would let the compiler round one sum differently in different loops.
 set(EXACT_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_kernels NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/module.cpp csrc/pool.cpp csrc/program.cpp csrc/screen.cpp)
+  csrc/bindings/module.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp csrc/sampling/screen.cpp)
 target_compile_options(_kernels PRIVATE ${EXACT_FLAGS})
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 # One build of the kernels per instruction set. The module picks among them at run time.
 function(add_kernels name)
-  add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
+  add_library(kernels_${name} OBJECT csrc/kernels.cpp)
   target_compile_options(kernels_${name} PRIVATE ${EXACT_FLAGS} ${ARGN})
   target_compile_definitions(kernels_${name} PRIVATE BLOCKDRAFT_${name})
   target_compile_definitions(_kernels PRIVATE BLOCKDRAFT_HAS_${name})

@@ -6,8 +6,8 @@ import torch
 import transformers
 from hypothesis import settings
 
+from blockdraft.api.loading import Model, Placement
 from blockdraft.cli import run
-from blockdraft.loading import Model, Placement
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")

@@ -3,8 +3,8 @@
 import numpy as np
 from tiny import VOCAB, run
 
-from blockdraft.engine.drafting import ChainProposer
-from blockdraft.engine.speculation import TreeProposer
+from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.speculation import TreeProposer
 
 ACCURACIES = {"perfect": 1.0, "half right": 0.5, "wrong": 0.0}
 

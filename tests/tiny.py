@@ -7,11 +7,11 @@ import tokenizers
 import torch
 import transformers
 
-from blockdraft.checkpoints.drafter import DrafterConfig, save_drafter
-from blockdraft.checkpoints.fields import Fields
+from blockdraft.drafters.checkpoint import DrafterConfig, save_drafter
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
+from blockdraft.formats.fields import Fields
 
 SPECIALS = ["<|start|>", "<|end|>", "<|end2|>", "<|mask|>"]
 START, EOS, EOS2, MASK = range(256, 260)
@@ -124,9 +124,9 @@ def floats(array):
 
 def feed(target, cache, chain, taps=()):
     """Verify and commit a chain; returns its logits and features."""
-    (verdict,) = target.verify([Segment(cache, Tree.chain(chain), len(chain))], taps)
+    (output,) = target.verify([Segment(cache, Tree.chain(chain), len(chain))], taps)
     path = list(range(len(chain)))
-    result = np.array(verdict.logits), verdict.features(path)
+    result = np.array(output.logits), output.features(path)
     cache.commit(path)
     return result
 

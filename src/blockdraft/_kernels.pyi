@@ -86,5 +86,5 @@ class Program:
     def attend(
         self, qkv: Floats, out: Floats, kv_heads: int, layer: int, window: int, causal: bool
     ) -> None: ...
-    def run(self, rows: int, segments: Sequence[tuple[Array, Array, int, Sequence[int]]]) -> None:
-        """Run on the first `rows` rows. A segment is (keys, values, committed slots, parents)."""
+    def run(self, rows: int, sequences: Sequence[tuple[Array, Array, int, Sequence[int]]]) -> None:
+        """Run on the first `rows` rows. A sequence is (keys, values, committed slots, parents)."""

@@ -3,8 +3,8 @@
 from typing import Any, Protocol
 
 from blockdraft.arrays import Array, Ints
-from blockdraft.checkpoints.identity import Identity
 from blockdraft.engine.protocols import Target
+from blockdraft.models.identity import Identity
 
 
 class LoadedTarget(Target[Any], Protocol):

@@ -10,17 +10,17 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from blockdraft.api.loading import Model
 from blockdraft.cli.flags import JsonFlag, ModelFlags, PromptFiles, SamplingFlags, connect, grouped
 from blockdraft.cli.terminal import inert, note, progress_bars, write
-from blockdraft.engine.proposer import Proposer
+from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.errors import BlockdraftError, require_extra
-from blockdraft.evaluation.benchmark import MEAN, Benchmark, read_sweep
-from blockdraft.evaluation.comparison import BASELINE
-from blockdraft.evaluation.modes import Mode, local, remote
-from blockdraft.evaluation.suites import PAPER_SETS, load_suites
-from blockdraft.evaluation.tables import tables
+from blockdraft.evaluation.bench.benchmark import MEAN, Benchmark, read_sweep
+from blockdraft.evaluation.bench.comparison import BASELINE
+from blockdraft.evaluation.bench.modes import Mode, local, remote
+from blockdraft.evaluation.bench.suites import PAPER_SETS, load_suites
+from blockdraft.evaluation.bench.tables import tables
 from blockdraft.files import write_text
-from blockdraft.loading import Model
 
 _MAX_TOKENS = 256
 _EXTRA_MODES = ("lookup", "paper", "drafter")
@@ -75,7 +75,7 @@ def bench(
     else:
         _print(report)
     if html:
-        from blockdraft.evaluation.page import render
+        from blockdraft.evaluation.bench.page import render
 
         write_text(html, render(report))
     _judge(report, native=model.target.backend == "native")

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from blockdraft.api.generation import Chunk
 from blockdraft.cli.flags import ModelFlags, SamplingFlags, grouped
 from blockdraft.cli.terminal import inert, note, speed_line, write
 from blockdraft.errors import BlockdraftError
-from blockdraft.generation import Chunk
 
 _COLOURS = {"drafter": "green", "lookup": "cyan", "target": None}
 _PREFIX_CACHE_MB = 4096  # A cap: each turn replaces the one before.

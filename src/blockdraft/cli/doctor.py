@@ -9,12 +9,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from blockdraft.checkpoints.drafter import save_drafter
 from blockdraft.cli.flags import DrafterFlags, JsonFlag, PromptFiles, ThinkingFlag, grouped
 from blockdraft.cli.terminal import note, write
-from blockdraft.diagnosis.doctor import MAX_PROMPTS, Diagnosis, examine
+from blockdraft.drafters.checkpoint import save_drafter
+from blockdraft.evaluation.doctor.examination import MAX_PROMPTS, Diagnosis, examine
 from blockdraft.files import creating, require_unused
-from blockdraft.prompts.reader import read_prompts
+from blockdraft.text.prompts.reader import read_prompts
 
 
 @grouped

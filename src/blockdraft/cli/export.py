@@ -7,14 +7,14 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from blockdraft.checkpoints.drafter import DrafterCheckpoint, DrafterConfig
-from blockdraft.checkpoints.hub import locate
+from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.cli.terminal import write
+from blockdraft.drafters.checkpoint import DrafterCheckpoint, DrafterConfig
+from blockdraft.drafters.export.expanded import expand
+from blockdraft.drafters.export.folders import write_speculators, write_zlab
 from blockdraft.errors import BlockdraftError, require_extra
-from blockdraft.exporting.expanded import expand
-from blockdraft.exporting.folders import write_speculators, write_zlab
 from blockdraft.files import creating, require_unused
-from blockdraft.loading import DEFAULT_MODEL, Model, Placement
+from blockdraft.formats.hub import locate
 
 
 def export(
@@ -44,7 +44,7 @@ def export(
         elif layout == "speculators":
             write_speculators(expanded, side, loaded.target.identity, path)
         else:
-            from blockdraft.exporting.llama_cpp import write_gguf
+            from blockdraft.drafters.export.llama_cpp import write_gguf
 
             has_mrope = b"mrope_section" in (locate(model) / "config.json").read_bytes()
             write_gguf(expanded, loaded, has_mrope, path)

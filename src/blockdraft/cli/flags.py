@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from blockdraft.engine.proposer import Proposer
+from blockdraft.api.llm import LLM
+from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
+from blockdraft.api.options import Options, sampling_of, stop_strings
+from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.errors import BlockdraftError, require_extra
-from blockdraft.llm import LLM
-from blockdraft.loading import DEFAULT_MODEL, Model, Placement
-from blockdraft.options import Options, sampling_of, stop_strings
 
 if TYPE_CHECKING:
-    from blockdraft.endpoint import Endpoint
+    from blockdraft.evaluation.endpoint import Endpoint
 
 PromptFiles = Annotated[
     list[str] | None,
@@ -87,7 +87,7 @@ class SamplingFlags:
 
 def connect(url: str, model: str) -> "Endpoint":
     require_extra("bench", "another server", "openai")
-    from blockdraft.endpoint import Endpoint
+    from blockdraft.evaluation.endpoint import Endpoint
 
     return Endpoint(url, model)
 

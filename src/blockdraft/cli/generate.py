@@ -10,7 +10,7 @@ from typer import Argument, Option
 from blockdraft.cli.flags import ModelFlags, PromptFiles, SamplingFlags, grouped
 from blockdraft.cli.terminal import note, speed_line, write
 from blockdraft.errors import BlockdraftError
-from blockdraft.prompts.reader import read_prompts
+from blockdraft.text.prompts.reader import read_prompts
 from blockdraft.text.tokenizer import Prompt
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, TextIO
 
-from blockdraft.generation import Completion
+from blockdraft.api.generation import Completion
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -10,14 +10,14 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from blockdraft.api.loading import Model
 from blockdraft.backends.native.runtime import default_threads
-from blockdraft.checkpoints.catalog import bundled_for_shape
-from blockdraft.checkpoints.drafter import DrafterCheckpoint
 from blockdraft.cli.flags import PlacementFlags, PromptFiles, connect, grouped
 from blockdraft.cli.terminal import note, progress_bars, write
+from blockdraft.drafters.catalog import bundled_for_shape
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.errors import BlockdraftError, require_extra
-from blockdraft.loading import Model
-from blockdraft.prompts.reader import read_prompts
+from blockdraft.text.prompts.reader import read_prompts
 
 
 @grouped
@@ -55,16 +55,16 @@ def train(
     sets = [read_prompts(file) for file in files or ()]
     endpoint = connect(answers_from, model) if answers_from else None
 
-    from blockdraft.training.folder import RunFolder
+    from blockdraft.training.output.folder import RunFolder
+    from blockdraft.training.processes import Processes
     from blockdraft.training.run import Run, Session
-    from blockdraft.training.team import Team
 
-    with Team.joined(on_cpu=placement.stays_on_cpu) as team:
-        if not team.leads:
+    with Processes.joined(on_cpu=placement.stays_on_cpu) as processes:
+        if not processes.leads:
             logging.getLogger("blockdraft").setLevel(logging.ERROR)
-        threads = where.threads or max(1, default_threads() // team.neighbours)
-        on_gpu = team.device and team.device.type == "cuda"
-        device = str(team.device) if on_gpu else where.device
+        threads = where.threads or max(1, default_threads() // processes.neighbours)
+        on_gpu = processes.device and processes.device.type == "cuda"
+        device = str(processes.device) if on_gpu else where.device
         loaded = Model.load(model, replace(placement, threads=threads, device=device))
         if refusal := loaded.target.refusal:
             raise BlockdraftError(f"{refusal}, so no drafter can serve it; choose another model")
@@ -73,16 +73,16 @@ def train(
             changes = paper_settings(loaded.target.identity) | changes
 
         folder, session = (
-            RunFolder(out, team),
+            RunFolder(out, processes),
             Session(minutes, threads, started, endpoint, tensorboard),
         )
-        with folder.locked(), progress_bars(shown=team.leads) as progress:
+        with folder.locked(), progress_bars(shown=processes.leads) as progress:
             try:
                 Run(loaded, folder, sets, changes, start, session).train(progress)
             except KeyboardInterrupt:
                 note("interrupted; the same command continues from the last save")
                 raise
-    if team.leads:
+    if processes.leads:
         command = ["blockdraft", "generate", "--model", model, "--drafter", str(out), "Hello"]
         write(shlex.join(command) + "\n")
 

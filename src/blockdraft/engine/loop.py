@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from blockdraft.engine.prefixes import PrefixCache
-from blockdraft.engine.proposer import Proposer
-from blockdraft.engine.protocols import Features, Segment, Target, Verdict
+from blockdraft.engine.propose.proposer import Proposer
+from blockdraft.engine.protocols import Features, Segment, Target, TargetOutput
 from blockdraft.engine.request import Job, Request, check_prompt
 from blockdraft.engine.tree import Source, Tree
 
@@ -85,13 +85,13 @@ class Engine:
             return []
 
         started = time.perf_counter()
-        verdicts = self.target.verify(segments, self.proposer.taps)
+        outputs = self.target.verify(segments, self.proposer.taps)
         verified = time.perf_counter()
         if rows == proposed_rows:
             self.proposer.observe_cost(rows, verified - started)
         events = [
-            self._settle(job, segment.tree, verdict)
-            for job, segment, verdict in zip(jobs, segments, verdicts, strict=True)
+            self._settle(job, segment.tree, output)
+            for job, segment, output in zip(jobs, segments, outputs, strict=True)
         ]
         if rows == proposed_rows:
             self.seconds["propose"] += started - began
@@ -112,17 +112,17 @@ class Engine:
         self.cancel(job)
         return Event(job, [], None, [])
 
-    def _settle(self, job: Job, tree: Tree, verdict: Verdict) -> Event:
+    def _settle(self, job: Job, tree: Tree, output: TargetOutput) -> Event:
         if not job.prefilling:
             job.steps += 1
             job.guesses += len(tree) - 1
         known = len(job.tokens)
         try:
-            path, sources = _accept(job, tree, verdict)
+            path, sources = _accept(job, tree, output)
             job.cache.commit(path)
         except Exception as error:
             return self._fail(job, error)
-        event = Event(job, job.tokens[known:], verdict.features(path), sources)
+        event = Event(job, job.tokens[known:], output.features(path), sources)
         self.proposer.observe(job, event.tokens, event.features)
         if self.prefixes:
             job.features.append(event.features)
@@ -136,18 +136,18 @@ def _segment(job: Job, tree: Tree, num_logits: int) -> Segment[Any]:
     return Segment(job.cache, tree, num_logits, sampling)
 
 
-def _accept(job: Job, tree: Tree, verdict: Verdict) -> tuple[list[int], list[Source]]:
+def _accept(job: Job, tree: Tree, output: TargetOutput) -> tuple[list[int], list[Source]]:
     """Sample the target at a node, and descend while a child holds that token.
 
     The walk starts at the first node with logits: those before it are part of the prompt.
     """
-    first = len(tree) - len(verdict.logits)
+    first = len(tree) - len(output.logits)
     path: list[int] = list(range(first))
     sources: list[Source] = []
     node = first if first < len(tree) else None
     while node is not None:
         path.append(node)
-        token = job.choose(verdict, node - first)
+        token = job.choose(output, node - first)
         node = None if job.finish_reason else tree.child(node, token)
         sources.append("target" if node is None else tree.sources[node])
     return path, sources

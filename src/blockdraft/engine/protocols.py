@@ -43,7 +43,7 @@ class Segment(NamedTuple, Generic[CacheT]):
     sampling: Sampling | None = None  # Given if only the tokens matter, for a back end to choose.
 
 
-class Verdict(NamedTuple):
+class TargetOutput(NamedTuple):
     """The target's output for a segment. All of it is valid only until the next pass."""
 
     logits: Floats | Sequence[Floats]  # [num_logits, vocabulary]
@@ -62,7 +62,9 @@ class Target(Protocol[CacheT]):
 
     def new_cache(self, expected_length: int) -> CacheT: ...
 
-    def verify(self, segments: Sequence[Segment[CacheT]], taps: tuple[int, ...]) -> list[Verdict]:
+    def verify(
+        self, segments: Sequence[Segment[CacheT]], taps: tuple[int, ...]
+    ) -> list[TargetOutput]:
         """Run one pass. Tap i is the output of layer i, which for the last layer is normed."""
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
-from blockdraft.engine.protocols import Cache, Features, Target, Verdict
+from blockdraft.engine.protocols import Cache, Features, Target, TargetOutput
 from blockdraft.engine.rules import Logprob, Rule
 from blockdraft.engine.sampling import NOT_FINITE, Sampling
 from blockdraft.errors import BlockdraftError
@@ -76,14 +76,14 @@ class Job:
         """How many guesses can still be of use: the target adds one token to those accepted."""
         return self.max_length - len(self.tokens) - 1 if self.request.speculate else 0
 
-    def choose(self, verdict: Verdict, row: int) -> int:
+    def choose(self, output: TargetOutput, row: int) -> int:
         """Append the token that follows from one row of logits."""
         request = self.request
-        if verdict.choose and request.chosen_by_sampling_alone:
-            if (token := verdict.choose(row)) < 0:
+        if output.choose and request.chosen_by_sampling_alone:
+            if (token := output.choose(row)) < 0:
                 raise BlockdraftError(NOT_FINITE)
         else:
-            logits = verdict.logits[row]
+            logits = output.logits[row]
             for rule in request.rules:
                 rule.adjust(logits)
             token = request.sampling.choose(logits, len(self.tokens))

@@ -1,1 +1,1 @@
-"""Measuring speed, and checking that the text stays the same."""
+"""Measuring a drafter's gain, and finding out why it is small."""

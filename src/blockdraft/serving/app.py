@@ -14,10 +14,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from blockdraft.engine.proposer import Proposer
+from blockdraft.api.generation import Generator
+from blockdraft.api.loading import Model
+from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.errors import BlockdraftError
-from blockdraft.generation import Generator
-from blockdraft.loading import Model
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Exchange
 from blockdraft.serving.guard import Guard, error_response

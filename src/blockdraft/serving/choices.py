@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from blockdraft.api.generation import Chunk, Completion
 from blockdraft.engine.rules import Logprob
-from blockdraft.generation import Chunk, Completion
 from blockdraft.serving.parsing import Parser
 from blockdraft.text.tokenizer import Tokenizer
 

@@ -12,11 +12,11 @@ from functools import partial
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from blockdraft.api.generation import Chunk
+from blockdraft.api.loading import Model
+from blockdraft.api.options import encode_prompt, request_for, stop_strings
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import random_seed
-from blockdraft.generation import Chunk
-from blockdraft.loading import Model
-from blockdraft.options import encode_prompt, request_for, stop_strings
 from blockdraft.serving.choices import ChatChoice, Choice, Json, TextChoice, usage
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.guard import error_response

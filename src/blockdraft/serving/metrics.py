@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from blockdraft.generation import Chunk
+from blockdraft.api.generation import Chunk
 
 _DEEPEST_POSITION = 16
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

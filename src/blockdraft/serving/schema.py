@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from blockdraft.options import Options
+from blockdraft.api.options import Options
 from blockdraft.serving.calls import Tools, call_schema
 from blockdraft.serving.errors import ApiError
 from blockdraft.text.tokenizer import Prompt

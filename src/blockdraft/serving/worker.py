@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from blockdraft.api.generation import Chunk, Generator, Listener
 from blockdraft.engine.request import Job, Request
 from blockdraft.errors import BlockdraftError
-from blockdraft.generation import Chunk, Generator, Listener
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.limits import Limits
 from blockdraft.serving.metrics import Metrics

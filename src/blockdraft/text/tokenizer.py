@@ -13,8 +13,8 @@ from typing import Any
 
 import tokenizers
 
-from blockdraft.checkpoints.fields import Fields
 from blockdraft.errors import BlockdraftError, first_line, require_extra
+from blockdraft.formats.fields import Fields
 from blockdraft.text.template import ChatTemplate, Messages, check_messages
 
 Prompt = str | Messages

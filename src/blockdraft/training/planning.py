@@ -10,10 +10,10 @@ import torch
 
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.backends.pytorch.linear import matmul
-from blockdraft.checkpoints.drafter import DrafterConfig
-from blockdraft.checkpoints.fields import Fields
-from blockdraft.evaluation.rows import pass_seconds
-from blockdraft.training.answering import concurrency_of
+from blockdraft.drafters.checkpoint import DrafterConfig
+from blockdraft.evaluation.bench.rows import pass_seconds
+from blockdraft.formats.fields import Fields
+from blockdraft.training.data.answering import concurrency_of
 from blockdraft.training.hardware import working_dtype
 from blockdraft.training.recipe import Recipe
 

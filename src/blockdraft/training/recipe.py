@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from blockdraft.checkpoints.drafter import ARCHITECTURES
-from blockdraft.checkpoints.identity import Identity
+from blockdraft.drafters.checkpoint import ARCHITECTURES
 from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
+from blockdraft.models.identity import Identity
 
 _CONV_GROUP = 16
 _SAMPLED_EVERY = 5

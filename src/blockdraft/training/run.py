@@ -13,32 +13,32 @@ from typing import TYPE_CHECKING, Any
 
 from rich.progress import Progress
 
-from blockdraft.checkpoints.drafter import DrafterCheckpoint, DrafterConfig, save_drafter
-from blockdraft.checkpoints.fields import Fields
-from blockdraft.engine.proposer import Proposer
+from blockdraft.api.loading import Model
+from blockdraft.drafters.checkpoint import DrafterCheckpoint, DrafterConfig, save_drafter
+from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.request import Request
 from blockdraft.errors import BlockdraftError
-from blockdraft.evaluation.comparison import BASELINE, Comparison, score
-from blockdraft.evaluation.modes import local
-from blockdraft.loading import Model
-from blockdraft.prompts.reader import PromptSet
+from blockdraft.evaluation.bench.comparison import BASELINE, Comparison, score
+from blockdraft.evaluation.bench.modes import local
+from blockdraft.formats.fields import Fields
 from blockdraft.text.loops import is_loop
+from blockdraft.text.prompts.reader import PromptSet
 from blockdraft.training import planning
-from blockdraft.training.card import draw_curve, write_card
-from blockdraft.training.corpus import Corpus, Example
-from blockdraft.training.folder import RunFolder
-from blockdraft.training.gathering import Gatherer
+from blockdraft.training.data.corpus import Corpus, Example
+from blockdraft.training.data.gathering import Gatherer
+from blockdraft.training.data.vocabulary import choose_mask_token, rank_tokens
 from blockdraft.training.hardware import workers
-from blockdraft.training.initial import initialise
 from blockdraft.training.interrupts import finishing_first
-from blockdraft.training.metrics import Metrics
+from blockdraft.training.model.initial import initialise
+from blockdraft.training.model.student import Student, check_trainable
+from blockdraft.training.optim.trainer import Trainer, saved_seconds
+from blockdraft.training.output.card import draw_curve, write_card
+from blockdraft.training.output.folder import RunFolder
+from blockdraft.training.output.metrics import Metrics
 from blockdraft.training.recipe import DESIGN_SETTINGS
-from blockdraft.training.student import Student, check_trainable
-from blockdraft.training.trainer import Trainer, saved_seconds
-from blockdraft.training.vocabulary import choose_mask_token, rank_tokens
 
 if TYPE_CHECKING:
-    from blockdraft.endpoint import Endpoint
+    from blockdraft.evaluation.endpoint import Endpoint
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Run:
     ) -> None:
         """`folder` must be locked."""
         self._model, self._folder, self._sets, self._init = model, folder, sets, init
-        self._session, self._team = session, folder.team
+        self._session, self._processes = session, folder.processes
         self._prompts = [prompt for prompts in sets for prompt in prompts.prompts]
         if init:
             init.check_shape(model.target.identity)
@@ -86,8 +86,8 @@ class Run:
             "init": init and init.name,
         }
         self.recipe = folder.open(inputs, settings)
-        if self.recipe.batch < self._team.size:
-            raise BlockdraftError(f"each process needs a piece; --set batch={self._team.size}")
+        if self.recipe.batch < self._processes.size:
+            raise BlockdraftError(f"each process needs a piece; --set batch={self._processes.size}")
         self._measuring = min(_MEASURING_SHARE * 60 * session.minutes, _LONGEST_MEASURING)
         self._plan(60 * session.minutes - self._measuring)
         self._side: dict[str, Any] = {}
@@ -100,13 +100,13 @@ class Run:
         ).gather(self._answering, progress)
         if not self._held_out(corpus):
             logger.warning("too few answers to hold any out, so nothing will be measured")
-        with workers(session.threads, -(-recipe.batch // self._team.size)) as pool:
+        with workers(session.threads, -(-recipe.batch // self._processes.size)) as pool:
             started = time.monotonic() - saved_seconds(folder.state) - spent
             trainer = self._trainer(corpus, pool)
             # Training also gets the time of prompts that ran out early.
             seconds = self._working - min(self._answering, folder.record["answering_seconds"])
             self._fit(trainer, corpus, started, seconds, progress)
-        if self._team.leads:
+        if self._processes.leads:
             self._measure(corpus)
             draw_curve(folder.metrics, folder.path / "curve.png")
             save_drafter(folder.path, self._config_file, trainer.student.weights(), self._side)
@@ -117,9 +117,9 @@ class Run:
         model, recipe, record = self._model, self.recipe, self._folder.record
         with workers(1, 1):
             measured = planning.Speeds.measure(
-                model.target, recipe.precision, self._session.threads, self._team.size
+                model.target, recipe.precision, self._session.threads, self._processes.size
             )
-        speeds = self._team.agree(measured)
+        speeds = self._processes.agree(measured)
         mask = choose_mask_token(
             model.tokenizer.added_tokens, model.eos_tokens, model.target.vocab_size
         )
@@ -157,7 +157,7 @@ class Run:
             else:
                 initialise(student, samples)
         student.to(planning.device_of(target))
-        trainer = Trainer(student, corpus, examples, pool, self._team)
+        trainer = Trainer(student, corpus, examples, pool, self._processes)
         if self._folder.state.exists():
             trainer.load(self._folder.state)
         return trainer
@@ -165,7 +165,7 @@ class Run:
     def _fit(
         self, trainer: Trainer, corpus: Corpus, started: float, seconds: float, progress: Progress
     ) -> None:
-        folder, steps, leads = self._folder, self.recipe.steps, self._team.leads
+        folder, steps, leads = self._folder, self.recipe.steps, self._processes.leads
         metrics = Metrics(folder.metrics, trainer.step, self._session.tensorboard and leads)
         interval = min(max(seconds / _SAVES_PER_RUN, _SAVE_INTERVALS[0]), _SAVE_INTERVALS[1])
         task = progress.add_task("Training", total=1, status="")
@@ -174,7 +174,7 @@ class Run:
             trainer.seconds = time.monotonic() - started
             if steps:
                 return trainer.step / steps
-            return self._team.agree(trainer.seconds / max(seconds, 1)) if trainer.step else 0
+            return self._processes.agree(trainer.seconds / max(seconds, 1)) if trainer.step else 0
 
         def validate() -> None:
             self._describe(trainer, corpus)

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockdraft._kernels import CACHE_BLOCK
 from blockdraft.arrays import Array, aligned_zeros
-from blockdraft.checkpoints.decoder import DecoderConfig
+from blockdraft.models.decoder import DecoderConfig
 
 
 class KVCache:

@@ -9,7 +9,7 @@ from blockdraft.arrays import Floats, aligned_zeros
 from blockdraft.backends.native.linear import Linear
 from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.backends.native.weights import Weights
-from blockdraft.checkpoints.decoder import DecoderConfig
+from blockdraft.models.decoder import DecoderConfig
 
 _FLOATS_PER_LINE = 16
 

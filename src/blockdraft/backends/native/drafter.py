@@ -13,8 +13,8 @@ from blockdraft.backends.native.linear import Linear
 from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.native.weights import Weights
-from blockdraft.backends.selector import BlockDraft, Selector, Slot
-from blockdraft.checkpoints.drafter import OWN_EMBEDDING, OWN_HEAD, SELECTOR, DrafterCheckpoint
+from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, SELECTOR, DrafterCheckpoint
+from blockdraft.drafters.selector import BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
 
 _LIKELY_DEPTH = 4  # On a CPU, a tree seldom goes deeper.

@@ -17,7 +17,7 @@ _ROOM = 2  # Times the model's size. With less free memory, the caches need it m
 
 class Head:
     """Greedy passes read an int8 copy, and compute exactly only the logits that could be the
-    largest (csrc/screen.h). They choose the same tokens as the whole head would."""
+    largest (csrc/sampling/screen.h). They choose the same tokens as the whole head would."""
 
     def __init__(self, runtime: Runtime, weights: Weights, module: str, states: Floats) -> None:
         """Make it before the model's other weights take their memory."""

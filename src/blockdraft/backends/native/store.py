@@ -16,8 +16,8 @@ import numpy as np
 from blockdraft import _kernels
 from blockdraft.arrays import Array
 from blockdraft.backends.native.runtime import Runtime
-from blockdraft.checkpoints.tensors import Tensors, save_tensors, weight_files
 from blockdraft.errors import BlockdraftError
+from blockdraft.formats.safetensors import Tensors, save_tensors, weight_files
 
 _SMALLEST = 32 << 20  # Smaller models pack in no time.
 _CAPACITY = 20 * 10**9

@@ -14,8 +14,8 @@ from blockdraft.backends.native.head import Head
 from blockdraft.backends.native.runtime import MAX_ROWS, Runtime
 from blockdraft.backends.native.store import PackedStore
 from blockdraft.backends.native.weights import Weights
-from blockdraft.checkpoints.target import EMBEDDING, TargetCheckpoint
-from blockdraft.engine.protocols import Segment, Verdict
+from blockdraft.engine.protocols import Segment, TargetOutput
+from blockdraft.models.checkpoint import EMBEDDING, TargetCheckpoint
 
 
 class NativeTarget:
@@ -65,7 +65,9 @@ class NativeTarget:
         cache.reserve(expected_length)
         return cache
 
-    def verify(self, segments: Sequence[Segment[KVCache]], taps: tuple[int, ...]) -> list[Verdict]:
+    def verify(
+        self, segments: Sequence[Segment[KVCache]], taps: tuple[int, ...]
+    ) -> list[TargetOutput]:
         if taps not in self._bodies:
             self._bodies[taps] = self._record_body(taps)
         body, features = self._bodies[taps]
@@ -73,12 +75,12 @@ class NativeTarget:
         tokens: list[int] = []
         positions: list[int] = []
         scored: list[int] = []
-        verdicts, screened = [], self.head.screens(segments)
+        outputs, screened = [], self.head.screens(segments)
         for cache, tree, num_logits, _ in segments:
             first, end = len(tokens), len(tokens) + len(tree)
             logits = self.head.logits[len(scored) : len(scored) + num_logits]
             choose = partial(self.head.choose, len(scored)) if screened else None
-            verdicts.append(Verdict(logits, features[first:end].__getitem__, choose))
+            outputs.append(TargetOutput(logits, features[first:end].__getitem__, choose))
             tokens += tree.tokens
             positions += [cache.length + depth for depth in tree.depths]
             scored += range(end - num_logits, end)
@@ -91,7 +93,7 @@ class NativeTarget:
             x.normed[: len(scored)] = x.normed[scored]
         if scored:
             self.head.run(len(scored), screened=screened)
-        return verdicts
+        return outputs
 
     def _record_body(self, taps: tuple[int, ...]) -> tuple[Program, Floats]:
         program, x, config = self.runtime.program(), self._x, self.config

@@ -8,7 +8,7 @@ from blockdraft.arrays import Array, to_float32
 from blockdraft.backends.native.linear import Linear, pack, pad
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.backends.native.store import PackedStore
-from blockdraft.checkpoints.tensors import Tensors
+from blockdraft.formats.safetensors import Tensors
 
 
 class Weights:

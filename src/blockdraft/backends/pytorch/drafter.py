@@ -14,8 +14,8 @@ from blockdraft.arrays import Floats
 from blockdraft.backends.pytorch.model import Context, DrafterModel
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch, upload
-from blockdraft.backends.selector import BlockDraft, Selector, Slot
-from blockdraft.checkpoints.drafter import OWN_EMBEDDING, OWN_HEAD, SELECTOR, DrafterCheckpoint
+from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, SELECTOR, DrafterCheckpoint
+from blockdraft.drafters.selector import BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
 
 

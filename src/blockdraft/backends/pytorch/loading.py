@@ -15,8 +15,8 @@ from blockdraft.backends.memory import available_memory, require_room
 from blockdraft.backends.pytorch.dense import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
 from blockdraft.backends.pytorch.target import TorchTarget
-from blockdraft.checkpoints.tensors import Tensors
 from blockdraft.errors import BlockdraftError, first_line
+from blockdraft.formats.safetensors import Tensors
 
 _DECODER_WEIGHT = r"(model\.layers|transformer\.h)\.\d+\..*weight$"
 

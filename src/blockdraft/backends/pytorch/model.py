@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from blockdraft.backends.pytorch.linear import Linear
 from blockdraft.backends.pytorch.tensors import upload
-from blockdraft.checkpoints.decoder import DecoderConfig
-from blockdraft.checkpoints.drafter import DFlash2Config, DrafterConfig
+from blockdraft.drafters.checkpoint import DFlash2Config, DrafterConfig
+from blockdraft.models.decoder import DecoderConfig
 
 
 class Context(NamedTuple):

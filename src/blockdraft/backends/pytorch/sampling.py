@@ -1,4 +1,4 @@
-"""Choosing tokens where the logits are. This mirrors `engine.sampling` and csrc/gumbel.h."""
+"""Choosing tokens where the logits are. This mirrors `engine.sampling` and its C++ noise."""
 
 import torch
 from torch import Tensor

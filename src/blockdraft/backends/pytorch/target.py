@@ -1,4 +1,4 @@
-"""What every PyTorch target shares: its tables, and the way from logits to verdicts."""
+"""What every PyTorch target shares: its tables, and the way from logits to outputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from blockdraft.arrays import Array, Floats, Ints
 from blockdraft.backends.memory import available_memory
 from blockdraft.backends.pytorch.sampling import choose
 from blockdraft.backends.pytorch.tensors import to_numpy, upload
-from blockdraft.checkpoints.fields import Fields
-from blockdraft.checkpoints.identity import Identity, fingerprint
-from blockdraft.engine.protocols import CacheT, Segment, Verdict
+from blockdraft.engine.protocols import CacheT, Segment, TargetOutput
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
+from blockdraft.formats.fields import Fields
+from blockdraft.models.identity import Identity, fingerprint
 
 _UNLIMITED_POSITIONS = 1 << 20
 
@@ -65,11 +65,15 @@ class TorchTarget(ABC, Generic[CacheT]):
         """Each segment's logits and features."""
 
     @torch.no_grad()
-    def verify(self, segments: Sequence[Segment[CacheT]], taps: tuple[int, ...]) -> list[Verdict]:
+    def verify(
+        self, segments: Sequence[Segment[CacheT]], taps: tuple[int, ...]
+    ) -> list[TargetOutput]:
         logits, features = zip(*self.forward(segments, taps), strict=True)
         takers = [partial(_take, rows) for rows in features]
         if not self.chooses_on_device:
-            return [Verdict(to_numpy(x.float()), t) for x, t in zip(logits, takers, strict=True)]
+            return [
+                TargetOutput(to_numpy(x.float()), t) for x, t in zip(logits, takers, strict=True)
+            ]
 
         chosen = []
         for (cache, tree, num_logits, sampling), x in zip(segments, logits, strict=True):
@@ -77,7 +81,7 @@ class TorchTarget(ABC, Generic[CacheT]):
             chosen.append(choose(x.float(), sampling or Sampling(), upload(positions, x.device)))
         choices = np.split(to_numpy(torch.cat(chosen)), np.cumsum([len(x) for x in logits[:-1]]))
         return [
-            Verdict(_RemoteRows(x.float()), taker, tokens.tolist().__getitem__)
+            TargetOutput(_RemoteRows(x.float()), taker, tokens.tolist().__getitem__)
             for x, taker, tokens in zip(logits, takers, choices, strict=True)
         ]
 

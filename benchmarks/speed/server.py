@@ -1,0 +1,149 @@
+"""The server over loopback: one stream, many clients, a second turn, and a soak.
+
+python -m benchmarks.speed.server PROMPTS... --llama-server PATH
+"""
+
+import argparse
+import json
+import random
+import re
+import sys
+import tempfile
+import time
+import urllib.error
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from benchmarks.rivals.llama_cpp import post, serving, write_gguf
+from blockdraft import LLM
+from blockdraft.api.loading import DEFAULT_MODEL
+from blockdraft.formats.hub import locate
+from blockdraft.text.prompts.reader import read_prompts
+
+SERVE = [sys.executable, "-m", "blockdraft", "serve"]
+CLIENTS = (2, 4, 8, 16)
+
+
+def stream(url, max_tokens, messages):
+    """The text, its tokens, and the seconds until its first and its last chunk."""
+    body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+    body |= {"stream_options": {"include_usage": True}}
+    started, text, times = time.perf_counter(), "", []
+    for line in post(f"{url}/v1/chat/completions", body):
+        if line.startswith(b"data: {"):
+            event = json.loads(line.removeprefix(b"data: "))
+            times.append(time.perf_counter() - started)
+            text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+    return text, event["usage"]["completion_tokens"], times[0], times[-1]
+
+
+def one_stream(url, prompts, max_tokens):
+    llm, library, served = LLM(), 0.0, 0.0
+    for messages in prompts:
+        library += llm.generate(messages, max_tokens=max_tokens).decode_seconds
+        _, _, first, last = stream(url, max_tokens, messages)
+        served += last - first
+    print(f"one stream: {library / served:.0%} of the library's speed", flush=True)
+
+
+def many_clients(urls, prompts, max_tokens):
+    """Each round has prompts of its own, so that no server has them cached."""
+    for clients in CLIENTS:
+        count, tokens, seconds, texts = max(clients, 4), Counter(), Counter(), defaultdict(list)
+        for order in (list(urls), list(urls)[::-1]):
+            batch, prompts = prompts[:count], prompts[count:]
+            for name in order:
+                started = time.perf_counter()
+                with ThreadPoolExecutor(clients) as pool:
+                    results = list(pool.map(partial(stream, urls[name], max_tokens), batch))
+                seconds[name] += time.perf_counter() - started
+                tokens[name] += sum(result[1] for result in results)
+                texts[name] += [result[0] for result in results]
+        rates = {name: round(tokens[name] / seconds[name], 1) for name in urls}
+        same = texts["default"] == texts["none"]
+        print(f"{clients} clients, tokens/s: {rates}; same texts: {same}", flush=True)
+
+
+def second_turn(url, prompts):
+    llm, text = LLM(drafter="none"), ""
+    for messages in prompts:
+        if len(llm._model.tokenizer.encode_text(text)) < 2000:
+            text += messages[0]["content"][:200] + "\n"
+    messages = [{"role": "user", "content": text}]
+    answer, _, cold, _ = stream(url, 8, messages)
+    messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Go on."}]
+    print(
+        f"first token: cold {cold:.2f} s, second turn {stream(url, 8, messages)[2]:.2f} s",
+        flush=True,
+    )
+
+
+def soak(model, requests):
+    def act(url, seed):
+        choose = random.Random(seed)
+        body = {"prompt": f"{seed}", "max_tokens": choose.randint(1, 3), "seed": seed}
+        kind = choose.choice(["whole", "stream", "leave", "bad", "bad", "bad"])
+        body |= {
+            "whole": {},
+            "stream": {"stream": True},
+            "leave": {"stream": True, "max_tokens": 500},
+            "bad": choose.choice([{"prompt": ""}, {"n": -1}, {"x": 1}, {"logit_bias": {"-1": 0}}]),
+        }[kind]
+        try:
+            with post(f"{url}/v1/completions", body) as response:
+                failed = b'"error"' in (response.readline() if kind == "leave" else response.read())
+                return "error in the stream" if failed else response.status
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    with serving(*SERVE, "--model", model) as (url, process), ThreadPoolExecutor(8) as pool:
+        statuses, memory = Counter(), []
+        for part in range(4):
+            statuses.update(pool.map(partial(act, url), range(part, requests, 4)))
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            memory.append(int(re.search(r"VmRSS:\s*(\d+)", status)[1]) // 1000)
+    print(f"soak: statuses {dict(statuses)}; MB after each quarter {memory}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", nargs="+")
+    parser.add_argument("--llama-server", required=True)
+    parser.add_argument("--threads", default="2", help="for llama-server")
+    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--soak", type=int, default=2000, help="requests")
+    options = parser.parse_args()
+    sets = [read_prompts(file).prompts for file in options.prompts]
+    prompts = list(chain.from_iterable(zip(*sets, strict=False)))
+
+    with ExitStack() as stack:
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "f16.gguf"
+        write_gguf(locate(DEFAULT_MODEL), path)
+        commands = {
+            "default": SERVE,
+            "none": [*SERVE, "--drafter", "none"],
+            "llama-server": [
+                options.llama_server,
+                "-m",
+                path,
+                "-t",
+                options.threads,
+                "-np",
+                16,
+                "-c",
+                16384,
+            ],
+        }
+        urls = {name: stack.enter_context(serving(*each))[0] for name, each in commands.items()}
+        one_stream(urls["default"], prompts[-5:], 256)
+        many_clients(urls, prompts, options.tokens)
+        second_turn(urls["default"], prompts[::-1])
+    soak(DEFAULT_MODEL, options.soak)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+// Compiled once for each instruction set; each build contributes one table.
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/rowwise.h"
+
+namespace blockdraft {
+namespace {
+
+constexpr Kernels table(const char* name) {
+  return {name, kPanel, pack_int8, quantize, linear, ceilings, norm, convolve, rotate, attend};
+}
+
+}  // namespace
+
+#if defined(BLOCKDRAFT_AVX512)
+const Kernels kAvx512Kernels = table("avx512");
+#elif defined(BLOCKDRAFT_AVX512BW)
+const Kernels kAvx512BwKernels = table("avx512bw");
+#elif defined(BLOCKDRAFT_AVX2)
+const Kernels kAvx2Kernels = table("avx2");
+#elif defined(BLOCKDRAFT_NEON)
+const Kernels kNeonKernels = table("neon");
+#else
+const Kernels kPortableKernels = table("portable");
+#endif
+
+}  // namespace blockdraft

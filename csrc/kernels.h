@@ -1,0 +1,150 @@
+// What each kernel reads and writes, and the table that holds one build of them all.
+//
+// Kernels trust their arguments (program.cpp checks them) and know no threads: a call does
+// the range of work that it is given. Every output is summed in one fixed order, so its bits
+// depend neither on that range nor on the other rows of the pass.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// A function that several instruction sets' builds share must never be emitted out of line:
+// the linker would keep one copy, possibly one that this processor cannot run.
+#define BLOCKDRAFT_INLINE inline __attribute__((always_inline))
+
+namespace blockdraft {
+
+using Index = std::ptrdiff_t;
+
+constexpr Index kCacheBlock = 32;  // Slots in a block of the key-value cache.
+constexpr Index kQueryBatch = 24;  // Queries that share one read of the keys and values.
+constexpr Index kQuantBlock = 32;  // Consecutive inputs that share a scale.
+constexpr Index kInt8BlockBytes = kQuantBlock + 2;  // Of weights, with their scale.
+constexpr Index kCacheLine = 64;
+constexpr Index kPrefetch = 4096;  // Bytes by which prefetching leads a stream of weights.
+
+BLOCKDRAFT_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+BLOCKDRAFT_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  Index begin, end;
+
+  BLOCKDRAFT_INLINE Index size() const { return end - begin; }
+  // The `index`th of `count` nearly equal parts.
+  BLOCKDRAFT_INLINE Range part(Index index, Index count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
+// A view of activations, one row per token.
+template <class Element>
+struct Matrix {
+  Element* data;
+  Index stride, width;
+
+  BLOCKDRAFT_INLINE Element* operator[](Index row) const { return data + row * stride; }
+  BLOCKDRAFT_INLINE Matrix from(Index row) const { return {(*this)[row], stride, width}; }
+};
+using Rows = Matrix<float>;
+
+// Consecutive activations of one row, as bytes times a scale.
+struct QuantizedBlock {
+  int8_t values[kQuantBlock];
+  float scale;
+  int32_t offset;  // -128 times the sum of the values.
+};
+
+enum class Format { kFloat32, kFloat16, kBfloat16, kInt8 };
+
+// What becomes of a result: it replaces the output, is added to it, or (linear only) has the
+// first half of each panel gate the second.
+enum class Epilogue { kStore, kAdd, kSwiglu };
+
+struct Linear {
+  Rows x, out;
+  const void* weight;  // [panels, x.width, panel], or panels from `pack_int8`
+  const float* bias;   // [panels * panel], or null
+  Format format;
+  Epilogue epilogue;
+  Matrix<QuantizedBlock> quantized;  // Read in place of `x` by int8 weights.
+};
+
+struct Norm {
+  Rows x, out;
+  const float* weight;
+  float eps;
+};
+
+// A causal convolution along a sequence, whose kernel each row adjusts per group of channels.
+struct Convolution {
+  Rows x, out;
+  Rows delta;         // [rows, taps * x.width / group]
+  const float* base;  // [taps, x.width]
+  Index taps, group;
+  Epilogue epilogue;
+};
+
+// The rows of a pass that belong to one sequence. Row i occupies cache slot `start + i`.
+struct Sequence {
+  void* keys;              // [blocks, layers, kv_heads, head_dim, kCacheBlock]
+  void* values;            // [blocks, layers, kv_heads, kCacheBlock, padded head_dim]
+  const int32_t* parents;  // Each row's parent within the sequence, or -1.
+  Index layers, start, first_row, rows;
+  Format format;  // Of keys and values: float32 or float16.
+};
+
+struct Heads {
+  Rows qkv;  // [rows, (heads + 2 * kv_heads) * head_dim]
+  Index heads, kv_heads, head_dim, layer;
+
+  BLOCKDRAFT_INLINE Index padded_dim() const { return round_up(head_dim, kCacheBlock); }
+  BLOCKDRAFT_INLINE Index tile(const Sequence& sequence, Index block, Index kv_head) const {
+    return ((block * sequence.layers + layer) * kv_heads + kv_head) * kCacheBlock;
+  }
+  template <class Element>
+  BLOCKDRAFT_INLINE Element* keys(const Sequence& sequence, Index block, Index kv_head) const {
+    return static_cast<Element*>(sequence.keys) + tile(sequence, block, kv_head) * head_dim;
+  }
+  template <class Element>
+  BLOCKDRAFT_INLINE Element* values(const Sequence& sequence, Index block, Index kv_head) const {
+    return static_cast<Element*>(sequence.values) + tile(sequence, block, kv_head) * padded_dim();
+  }
+};
+
+// Normalises and rotates queries and keys in place, then caches keys and values.
+struct Rotation : Heads {
+  Rows angles;                   // [rows, head_dim]: cosines, then sines
+  const float *q_norm, *k_norm;  // [head_dim], or null
+  float eps;
+};
+
+struct Attention : Heads {
+  Rows out;
+  Index window;  // A query sees keys fewer than this many positions away; 0 for no limit.
+  bool causal;   // A row sees its ancestors if set, and its whole sequence otherwise.
+
+  BLOCKDRAFT_INLINE Index scratch_floats(Index slots) const {
+    return kQueryBatch * (2 * padded_dim() + round_up(slots, kCacheBlock));
+  }
+};
+
+struct Kernels {
+  const char* name;
+  Index panel;  // Outputs in a panel of packed weights.
+  // Quantises [panel, width] weights into one panel.
+  void (*pack_int8)(const float* weights, Index width, void* panel);
+  void (*quantize)(const float* row, Index width, QuantizedBlock* out);
+  void (*linear)(const Linear&, Index rows, Range panels);
+  // For each panel of outputs, the largest of estimate + spread * reach.
+  void (*ceilings)(const float* estimates, const float* spreads, float reach, Index panels,
+                   float* out);
+  void (*norm)(const Norm&, Range rows);
+  void (*convolve)(const Convolution&, const Sequence&, Index row);
+  void (*rotate)(const Rotation&, const Sequence&, Index kv_head, Range rows);
+  // Queries are numbered row by row, over the heads that share `kv_head`.
+  void (*attend)(const Attention&, const Sequence&, Index kv_head, Range queries, float* scratch);
+};
+
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kNeonKernels;
+
+}  // namespace blockdraft

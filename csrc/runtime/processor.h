@@ -1,0 +1,41 @@
+// Which builds of the kernels this processor can run.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace blockdraft {
+
+// Fastest first.
+inline std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> supported;
+#if defined(BLOCKDRAFT_HAS_AVX512)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+    supported.push_back(&kAvx512Kernels);
+  }
+#endif
+#if defined(BLOCKDRAFT_HAS_AVX512BW)
+  if (__builtin_cpu_supports("avx512bw")) supported.push_back(&kAvx512BwKernels);
+#endif
+#if defined(BLOCKDRAFT_HAS_AVX2)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    supported.push_back(&kAvx2Kernels);
+  }
+#endif
+#if defined(BLOCKDRAFT_HAS_NEON)
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&kNeonKernels);
+#elif defined(__APPLE__)
+  supported.push_back(&kNeonKernels);
+#endif
+#endif
+  supported.push_back(&kPortableKernels);
+  return supported;
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,231 @@
+"""From names and options to a running target, its tokenizer, and proposers for it."""
+
+import importlib.util
+import logging
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blockdraft._kernels import INT8_BLOCK_BYTES, QUANT_BLOCK
+from blockdraft.backends.memory import available_memory, require_room
+from blockdraft.backends.native.drafter import NativeDrafter
+from blockdraft.backends.native.runtime import Runtime, checked_threads
+from blockdraft.backends.native.target import NativeTarget
+from blockdraft.backends.protocols import LoadedTarget
+from blockdraft.drafters.catalog import bundled_drafter, published_drafter
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.proposer import Proposer
+from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.protocols import Drafter
+from blockdraft.errors import BlockdraftError, require_extra
+from blockdraft.formats.fields import Fields
+from blockdraft.formats.hub import locate
+from blockdraft.models.checkpoint import TargetCheckpoint, why_not_native
+from blockdraft.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PREFIX_TOKENS = 10_000
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+Name = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how the target runs."""
+
+    backend: str = "auto"
+    device: str | None = None
+    threads: int | None = None
+    compile: bool = False
+    quantize: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend not in ("auto", "native", "torch"):
+            raise BlockdraftError(f"backend is {self.backend!r}; choose auto, native or torch")
+        if not isinstance(self.device, str | None) or self.device == "":
+            raise BlockdraftError(f"device is {self.device!r}; give a name, such as 'cuda:0'")
+        if self.threads is not None:
+            checked_threads(self.threads)
+        if self.quantize not in (None, "int8"):
+            raise BlockdraftError(f"quantize is {self.quantize!r}; the only choice is int8")
+        if self.quantize and self.needs_torch:
+            raise BlockdraftError(
+                "--quantize needs the native back end; drop it, or the options that pick PyTorch"
+            )
+        if self.backend == "native" and self.needs_torch:
+            raise BlockdraftError(
+                "the native back end runs on the CPU and is already compiled; "
+                "drop --device and --compile, or use --backend torch"
+            )
+
+    @property
+    def stays_on_cpu(self) -> bool:
+        return self.device == "cpu" or self.backend == "native" or bool(self.quantize)
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.backend == "torch" or self.compile or self.device not in (None, "cpu")
+
+
+@dataclass(frozen=True)
+class Model:
+    target: LoadedTarget
+    tokenizer: Tokenizer
+
+    @classmethod
+    def load(cls, model: Any, placement: Placement, tokenizer: Any = None) -> "Model":
+        """`model` is a hub id, a folder or a transformers model; `tokenizer` is transformers'."""
+        if not isinstance(model, str | os.PathLike):
+            return cls(_adopt(model, placement, tokenizer), Tokenizer.adopt(tokenizer))
+        name, folder = os.fspath(model), locate(model, _TOKENIZER_FILES)
+        Fields.read(folder / "config.json")  # Its absence is the clearest sign of a wrong folder.
+        text = Tokenizer.load(folder) if tokenizer is None else Tokenizer.adopt(tokenizer)
+        target = _load_target(name, folder, placement)
+        if not text.template_source:
+            logger.info("the model has no chat template, so it continues a prompt as plain text")
+        return cls(target, text)
+
+    @property
+    def eos_tokens(self) -> frozenset[int]:
+        return self.target.identity.eos_tokens | self.tokenizer.eos_tokens
+
+    @property
+    def prefix_cache_bytes(self) -> int:
+        """A size that holds a long conversation, with its features, if memory allows."""
+        target = self.target
+        return min(_PREFIX_TOKENS * target.cache_bytes_per_token, target.available_memory() // 4)
+
+    @property
+    def thinking(self) -> bool | None:
+        """The default mode: the one that the model's published drafter was trained for.
+
+        It belongs to the model, so that the choice of drafter cannot change the text.
+        """
+        published = published_drafter(self.target.identity.name)
+        return published.thinking if published and self.tokenizer.has_thinking_switch else None
+
+    def proposer(
+        self,
+        drafter: Name = "auto",
+        *,
+        lookup: bool = True,
+        paper: bool = False,
+    ) -> Proposer:
+        if not isinstance(drafter, str | os.PathLike):
+            raise BlockdraftError(f"drafter is {drafter!r}; give a name, or 'none' for no drafter")
+        if drafter == "none" and not paper:
+            return Proposer()
+        if refusal := self.target.refusal:
+            raise BlockdraftError(f"{refusal}; use --drafter none")
+        checkpoint = self.find_drafter(drafter)
+        if checkpoint is None and (paper or not lookup):
+            raise BlockdraftError(
+                f"{'--paper' if paper else '--no-lookup'} needs a trained drafter; "
+                "name one with --drafter, or drop the option"
+            )
+        if checkpoint is None:
+            if drafter == "auto":
+                logger.info(
+                    "no drafter is known for this model, so guesses come from lookup alone; "
+                    "`blockdraft train %s --out DIR` makes one",
+                    self.target.identity.name,
+                )
+            return TreeProposer(None, forks=self.target.forks)
+        loaded = self.drafter(checkpoint, paper=paper)
+        checkpoint.warn_of_differences(self.target.identity, self.tokenizer.template_digest)
+        if paper:
+            return ChainProposer(loaded)
+        return TreeProposer(loaded, lookup=lookup, forks=self.target.forks)
+
+    def find_drafter(self, drafter: Name) -> DrafterCheckpoint | None:
+        if drafter in ("none", "lookup"):
+            return None
+        if drafter != "auto":
+            return DrafterCheckpoint(drafter)
+        identity = self.target.identity
+        if (bundled := bundled_drafter(identity)) or not (pair := published_drafter(identity.name)):
+            return bundled
+        logger.info("using the published drafter %s", pair.repo)
+        try:
+            checkpoint = DrafterCheckpoint(pair.repo)
+            checkpoint.check_shape(identity)
+        except BlockdraftError as error:
+            logger.warning("going on without that drafter: %s", error)
+            return None
+        return checkpoint
+
+    def drafter(self, checkpoint: DrafterCheckpoint, *, paper: bool = False) -> Drafter[Any]:
+        checkpoint.check_shape(self.target.identity)
+        target: Any = self.target
+        require_room(checkpoint.name, checkpoint.tensors.nbytes, target.available_memory())
+        if isinstance(target, NativeTarget):
+            return NativeDrafter(checkpoint, target, paper=paper)
+        from blockdraft.backends.pytorch.drafter import TorchDrafter
+
+        return TorchDrafter(checkpoint, target, paper=paper)
+
+
+def _load_target(name: str, folder: Path, placement: Placement) -> LoadedTarget:
+    device = placement.device
+    if device is None and not placement.stays_on_cpu:
+        device = _accelerator()
+    on_cpu = device in (None, "cpu")
+    obstacle = why_not_native(Fields.read(folder / "config.json"))
+    if placement.backend == "native" and obstacle:
+        raise BlockdraftError(f"{obstacle} on the native back end; use --backend torch")
+    if placement.quantize and obstacle:
+        raise BlockdraftError(f"{obstacle} on the native back end; drop --quantize")
+    if on_cpu and not placement.needs_torch and not obstacle:
+        checkpoint = TargetCheckpoint(name, folder)
+        int8, tensors = bool(placement.quantize), checkpoint.tensors
+        size = tensors.elements * INT8_BLOCK_BYTES // QUANT_BLOCK if int8 else tensors.nbytes
+        require_room(name, size, available_memory())
+        return NativeTarget(checkpoint, Runtime(placement.threads).quantizing(int8))
+
+    fallback = on_cpu and not placement.needs_torch
+    require_extra("torch", f"{obstacle} on the native back end, so it" if fallback else "this")
+    from blockdraft.backends.pytorch.loading import checked_device, load_model
+
+    model = load_model(name, folder, checked_device(device or "cpu"))
+    if fallback:
+        logger.info("using PyTorch on the CPU, which is slow: %s on the native back end", obstacle)
+    else:
+        logger.info("using PyTorch on %s", device or "cpu")
+    return _wrap(model, name, placement)
+
+
+def _adopt(model: Any, placement: Placement, tokenizer: Any) -> LoadedTarget:
+    if tokenizer is None:
+        raise BlockdraftError("a model that is not a hub id or a folder needs tokenizer=...")
+    if placement.backend == "native" or placement.device or placement.quantize:
+        raise BlockdraftError(
+            "a loaded model runs in PyTorch as it is; drop backend, device and quantize"
+        )
+    return _wrap(model, getattr(model, "name_or_path", "") or type(model).__name__, placement)
+
+
+def _wrap(model: Any, name: str, placement: Placement) -> LoadedTarget:
+    import torch
+
+    from blockdraft.backends.pytorch.loading import adopt
+
+    if placement.threads:
+        torch.set_num_threads(placement.threads)
+    return adopt(model, name, compiled=placement.compile)
+
+
+def _accelerator() -> str | None:
+    """Asks PyTorch only where there may be a GPU, because importing it takes seconds."""
+    drivers = any(Path(path).exists() for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+    if not (drivers or apple) or not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return None
+    from blockdraft.backends.pytorch.loading import accelerator
+
+    return accelerator()

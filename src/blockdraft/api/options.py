@@ -1,0 +1,125 @@
+"""The options of one generation, checked and turned into a request for the engine."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+from blockdraft.api.loading import Model
+from blockdraft.engine.request import Request, check_prompt
+from blockdraft.engine.rules import Bias, Penalties, Rule
+from blockdraft.engine.sampling import Sampling
+from blockdraft.errors import BlockdraftError, require_extra
+from blockdraft.text.tokenizer import Prompt
+
+DEFAULT_MAX_TOKENS = 512
+_MAX_TOP_LOGPROBS = 20
+_SWITCHES = ("raw", "thinking")
+
+
+class Options(TypedDict, total=False):
+    """docs/usage.md describes each. None, like absence, selects the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    raw: bool | None
+    thinking: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+
+
+def sampling_of(options: Options) -> Sampling:
+    given = _given(options)
+    return Sampling(**{name: given[name] for name in Sampling.__annotations__ if name in given})
+
+
+def stop_strings(options: Options) -> list[str]:
+    stop = _given(options).get("stop", ())
+    stops = list(stop) if isinstance(stop, list | tuple) else [stop]
+    if not all(isinstance(text, str) and text for text in stops):
+        raise BlockdraftError("stop must be a string or a list of strings, none of them empty")
+    return stops
+
+
+def encode_prompt(model: Model, prompt: Prompt, options: Options) -> list[int]:
+    given = _given(options)
+    raw = bool(given.get("raw"))
+    thinking = given.get("thinking", None if raw else model.thinking)
+    tokens = model.tokenizer.encode(prompt, raw=raw, thinking=thinking, tools=given.get("tools"))
+    check_prompt(model.target, tokens)
+    return tokens
+
+
+def build_request(model: Model, prompt: Prompt, options: Options) -> Request:
+    return request_for(model, encode_prompt(model, prompt, options), options)
+
+
+def request_for(model: Model, tokens: Sequence[int], options: Options) -> Request:
+    given = _given(options)
+    logprobs = given.get("logprobs")
+    if logprobs is not None:
+        _within("logprobs", logprobs, 0, _MAX_TOP_LOGPROBS, Integral)
+    return Request(
+        tokens,
+        given.get("max_tokens", DEFAULT_MAX_TOKENS),
+        sampling_of(options),
+        model.eos_tokens,
+        _rules(model, tokens, given),
+        logprobs,
+    )
+
+
+def _given(options: Options) -> dict[str, Any]:
+    for name in options:
+        if name not in Options.__annotations__:
+            known = ", ".join(Options.__annotations__)
+            raise BlockdraftError(f"{name} is not an option; choose from {known}")
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if isinstance(value, bool) != (name in _SWITCHES):
+            wanted = "True or False" if name in _SWITCHES else "a value such as a number, or None"
+            raise BlockdraftError(f"{name} is {value!r}; give {wanted}")
+    tools: Any = given.get("tools", ())
+    if not (isinstance(tools, list | tuple) and all(isinstance(x, Mapping) for x in tools)):
+        raise BlockdraftError("tools must be a list of dictionaries")
+    return given
+
+
+def _within(name: str, value: Any, low: float, high: float, kind: type = Real) -> Any:
+    if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
+        raise BlockdraftError(f"{name} is {value!r}; it must be from {low} to {high}")
+    return value
+
+
+def _rules(model: Model, prompt: Sequence[int], given: dict[str, Any]) -> list[Rule]:
+    rules: list[Rule] = []
+    vocab_size = model.target.vocab_size
+    penalties = (
+        _within("repetition_penalty", given.get("repetition_penalty", 1), 0.01, 100),
+        _within("frequency_penalty", given.get("frequency_penalty", 0), -2, 2),
+        _within("presence_penalty", given.get("presence_penalty", 0), -2, 2),
+    )
+    if penalties != (1, 0, 0):
+        rules.append(Penalties(prompt, *penalties))
+    if biases := given.get("logit_bias"):
+        if not isinstance(biases, Mapping):
+            raise BlockdraftError("logit_bias must map token ids to numbers")
+        for token, bias in biases.items():
+            _within("a token in logit_bias", token, 0, vocab_size - 1, Integral)
+            _within("a value in logit_bias", bias, -100, 100)
+        rules.append(Bias(biases))
+    if "json_schema" in given:
+        require_extra("serve", "a JSON schema", "llguidance")
+        from blockdraft.text.grammar import JsonRule
+
+        rules.append(JsonRule(given["json_schema"], model.tokenizer, vocab_size, model.eos_tokens))
+    return rules

@@ -1,1 +1,0 @@
-"""Reading and writing models and drafters on disk, without PyTorch."""

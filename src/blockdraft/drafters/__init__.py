@@ -1,0 +1,1 @@
+"""Drafters on disk: their settings, their layouts, and which model each belongs to."""

@@ -1,0 +1,60 @@
+"""Which drafter belongs to which model: those that ship here, and the authors' published ones."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint
+from blockdraft.errors import BlockdraftError
+from blockdraft.models.identity import Identity
+
+_BUNDLED = Path(__file__).parent / "bundled"
+
+
+class Published(NamedTuple):
+    repo: str
+    thinking: bool | None = None  # The mode that it was trained for, if only one.
+
+
+_DFLASH = (
+    *(f"Qwen3.5-{size}" for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B")),
+    *("Qwen3.6-27B", "Qwen3.6-35B-A3B", "Qwen3-Coder-Next"),
+    *("gpt-oss-20b", "gpt-oss-120b", "Kimi-K2.5", "gemma-4-31B-it"),
+)
+_PUBLISHED = {
+    **{name: Published(f"z-lab/{name}-DFlash") for name in _DFLASH},
+    "Qwen3-4B": Published("z-lab/Qwen3-4B-DFlash-b16", thinking=False),
+    "Qwen3-8B": Published("z-lab/Qwen3-8B-DFlash-b16", thinking=False),
+    "Qwen3-Coder-30B-A3B-Instruct": Published("z-lab/Qwen3-Coder-30B-A3B-DFlash"),
+    "Qwen3.8-27B": Published("z-lab/Qwen3.8-27B-DFlash2"),
+    "Muse-Glimmer-30B": Published("z-lab/Muse-Glimmer-30B-DFlash2"),
+    "Llama-3.1-8B-Instruct": Published("z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+    "Qwen3-30B-A3B-Instruct-2507": Published(
+        "RedHatAI/Qwen3-30B-A3B-Instruct-2507-speculator.dflash"
+    ),
+}
+
+
+def published_drafter(model: str) -> Published | None:
+    """By the last part of a hub id or folder name."""
+    wanted = Path(model).name.lower()
+    return next((pair for name, pair in _PUBLISHED.items() if name.lower() == wanted), None)
+
+
+def bundled_drafter(target: Identity) -> DrafterCheckpoint | None:
+    """The drafter that ships for these weights, under whatever name they were loaded."""
+    return next((drafter for drafter in _bundled() if drafter.made_for(target)), None)
+
+
+def bundled_for_shape(target: Identity) -> DrafterCheckpoint | None:
+    """The drafter that ships for a model of this shape, of which this may be a fine-tune."""
+    for drafter in _bundled():
+        with suppress(BlockdraftError):
+            drafter.check_shape(target)
+            return drafter
+    return None
+
+
+def _bundled() -> Iterator[DrafterCheckpoint]:
+    return (DrafterCheckpoint(side.parent) for side in sorted(_BUNDLED.glob(f"*/{SIDE_FILE}")))

@@ -1,0 +1,1 @@
+"""Deciding which guesses a step verifies. Nothing here can change the text."""

@@ -1,0 +1,1 @@
+"""Measuring speed, and checking that the text stays the same."""

@@ -1,0 +1,1 @@
+"""Files and repositories, read without PyTorch and without knowing any model."""

@@ -1,0 +1,1 @@
+"""What a model computes and where its weights are, whatever runs it."""

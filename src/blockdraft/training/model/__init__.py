@@ -1,0 +1,1 @@
+"""The drafter as it is trained: its weights, its selector and its loss."""

@@ -1,0 +1,1 @@
+"""The optimiser, and the steps that apply it."""

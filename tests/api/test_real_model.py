@@ -1,0 +1,67 @@
+"""A few runs of real models with their bundled drafters."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from drafters.test_drafters import authors_scores, draft_of, scores_of
+
+from blockdraft.api.generation import Generator
+from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
+from blockdraft.api.options import build_request
+from blockdraft.formats.hub import locate
+
+pytestmark = pytest.mark.real_model
+QUESTION = [
+    {"role": "user", "content": "Write a Python function that reverses a list. 你好 👋 1234"}
+]
+
+
+@pytest.fixture(scope="module")
+def real():
+    return Model.load(DEFAULT_MODEL, Placement("native"))
+
+
+@pytest.fixture(scope="module")
+def real_reference():
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        locate(DEFAULT_MODEL), dtype=torch.float32
+    )
+
+
+def test_tokens_and_logits_match_transformers(real, real_reference):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
+    prompt = real.tokenizer.encode(QUESTION)
+    assert (
+        prompt == tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    )
+    with torch.no_grad():
+        expected = real_reference(torch.tensor([prompt])).logits[0]
+    np.testing.assert_allclose(
+        tiny.feed(real.target, real.target.new_cache(0), prompt)[0], expected, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(("size", "temperature"), [("135M", 0), ("135M", 0.7), ("360M", 0)])
+def test_a_bundled_drafter_is_accepted_and_changes_nothing(size, temperature):
+    real = Model.load(f"HuggingFaceTB/SmolLM2-{size}-Instruct", Placement("native"))
+    request = build_request(
+        real, QUESTION, {"max_tokens": 48, "temperature": temperature, "seed": 1}
+    )
+    plain, paper, default = (
+        Generator(real, proposer).complete(request)
+        for proposer in (real.proposer("none"), real.proposer(paper=True), real.proposer())
+    )
+    assert plain.token_ids == paper.token_ids == default.token_ids
+    assert paper.tokens_per_pass > 1.3
+
+
+def test_the_exported_bundled_drafter_runs_in_the_authors_package(
+    cli, real, real_reference, tmp_path
+):
+    assert cli("export", "auto", "--out", tmp_path / "out")[0] == 0
+    ours = scores_of(draft_of(real, real.find_drafter("auto").folder), real.target.vocab_size)
+    theirs = authors_scores(tmp_path / "out", real_reference)
+    assert (np.isnan(ours) != np.isnan(theirs)).sum() <= 4  # A near-tie at the end of a shortlist.
+    assert np.nanmax(np.abs(ours - theirs)) < 0.1  # Exported codebooks are rounded to bfloat16.

@@ -1,0 +1,200 @@
+"""Lookup, calibration and the budget, on a simulated clock so that nothing here is timed."""
+
+import logging
+import time
+
+import numpy as np
+import pytest
+import tiny
+from oracles import Oracle, OracleDraft
+
+from blockdraft.engine.loop import Engine
+from blockdraft.engine.propose.calibration import Calibration, Guess
+from blockdraft.engine.propose.cost import CostCurve
+from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.guesses import add_drafted, matched_guesses
+from blockdraft.engine.propose.lookup import Lookup, Match
+from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.protocols import TargetOutput
+from blockdraft.engine.request import Request
+from blockdraft.engine.sampling import Sampling
+
+MACHINES = {
+    "five rows free": lambda rows: max(1, 0.21 * rows),
+    "three rows nearly free": lambda rows: max(0.92 + 0.08 * rows, 0.37 * rows),
+    "no row free": lambda rows: rows,
+}
+RANDOM_TEXT = np.random.default_rng(0).integers(tiny.VOCAB, size=3000).tolist()
+
+
+class Simulation:
+    """A target that recites a text, on a machine with a known cost and 5% of noise."""
+
+    vocab_size, max_positions, max_rows = tiny.VOCAB, 10**6, 192
+
+    class Cache:
+        length = 0
+
+        def reserve(self, slots):
+            pass
+
+        def commit(self, path):
+            self.length += len(path)
+
+    def __init__(self, monkeypatch, text, cost):
+        self.now, self.rows, self._text, self._cost = 0.0, [], text, cost
+        self._random = np.random.default_rng(0)
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
+
+    def new_cache(self, expected_length):
+        return self.Cache()
+
+    def verify(self, segments, taps):
+        self.rows.append(sum(len(segment.tree) for segment in segments))
+        self.now += self._cost(self.rows[-1]) * self._random.uniform(0.95, 1.05)
+        outputs = []
+        for cache, tree, count, _ in segments:
+            choices = [self._text[cache.length + depth + 1] for depth in tree.depths][-count:]
+            outputs.append(
+                TargetOutput(
+                    [None] * count, lambda path: np.zeros((len(path), 1)), choices.__getitem__
+                )
+            )
+        return outputs
+
+    def drafter(self, accuracy):
+        simulation = self
+
+        class Costly(Oracle):
+            def draft(self, contexts, texts):
+                simulation.now += 0.1 * simulation._cost(len(texts))
+                return super().draft(contexts, texts)
+
+        return Costly(self._text, accuracy)
+
+    def speedup(self, accuracy, *, lookup=False, jobs=1, length=2000):
+        drafter = None if accuracy is None else self.drafter(accuracy)
+        tiny.run(
+            self, TreeProposer(drafter, lookup=lookup), *[Request(self._text[:1], length)] * jobs
+        )
+        return length * self._cost(jobs) / self.now
+
+
+@pytest.mark.parametrize("jobs", [1, 16])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_useless_drafter_costs_under_three_percent(monkeypatch, machine, jobs):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES[machine])
+    assert simulation.speedup(0, lookup=True, jobs=jobs) > 0.97
+
+
+def test_a_good_drafter_stops_where_rows_are_never_worth_it(monkeypatch):
+    assert Simulation(monkeypatch, RANDOM_TEXT, MACHINES["no row free"]).speedup(0.7) > 0.96
+
+
+@pytest.mark.parametrize(
+    ("machine", "rows"), [("five rows free", 5), ("three rows nearly free", 3)]
+)
+def test_the_budget_finds_the_cheap_rows(monkeypatch, machine, rows):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES[machine])
+    chain = sum(0.6**depth for depth in range(rows)) / (MACHINES[machine](rows) + 0.1)
+    assert simulation.speedup(0.6) > 0.95 * chain
+    assert np.median(simulation.rows) == rows
+
+
+def test_a_batch_speculates_from_its_first_steps(monkeypatch):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 1 + 0.005 * rows)
+    assert simulation.speedup(0.8, jobs=8, length=200) > 2
+
+
+def test_the_cost_curve_ignores_a_pass_that_compiled():
+    curve = CostCurve()
+    for rows, seconds in [(1, 1), (16, 2000), (1, 1), (16, 1.1), (1, 1)]:
+        curve.observe(rows, seconds)
+    assert curve(16) / curve(1) == pytest.approx(1.1)
+
+
+def test_lookup_alone_follows_a_repeat_far_past_any_block(monkeypatch):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT[:50] * 50, lambda rows: 1 + 0.01 * rows)
+    assert simulation.speedup(None, lookup=True) > 8
+
+
+def test_the_cost_curve_ignores_drift_in_the_machines_speed():
+    curve, random = CostCurve(), np.random.default_rng(0)
+    for step in range(600):
+        rows = int(random.choice([1, 3, 3, 3, 5]))
+        curve.observe(rows, (1 + np.sin(step / 40) / 2) * (1 + 0.2 * (rows - 1)))
+    assert curve(5) / curve(1) == pytest.approx(1.8, rel=0.03)
+
+
+def test_evidence_tells_tokens_of_the_text_and_rare_matches_apart():
+    lookup, tokens = Lookup(), np.array([7, 20, 30])
+    lookup.extend([9000, 7, 20, 9000])
+    guesses = matched_guesses(lookup, lookup.suffix, prompt_length=0)
+    add_drafted(guesses, tokens, np.zeros(3, np.float32), lookup, Sampling(), 4, 0)
+    matched, seen, new = (guesses[token].evidence for token in tokens)
+    assert matched["rare_match"] > 0 > matched["rare"]
+    assert matched["matched_odds"] == seen["odds"] == new["odds"]
+    assert seen.keys() - new.keys() == {"seen"}
+
+
+def test_lookup_prefers_the_longest_match_and_then_the_latest():
+    lookup = Lookup()
+    lookup.extend([1, 2, 3, 9, 2, 4, 2, 5, 2, 4])
+    assert lookup.matches((7, 1, 2)) == [Match(3, 2, 1, 1, 2)]
+    assert lookup.matches((8, 2)) == [Match(4, 1, 2, 4, 9), Match(5, 1, 1, 4, 7)]
+    assert lookup.matches((8,)) == []
+
+
+@pytest.mark.parametrize("truth", [0.1, 0.9])
+def test_calibration_converges_on_what_happens(truth):
+    model, random, rated = (
+        Calibration().model(greedy=True, drafted=False),
+        np.random.default_rng(0),
+        [],
+    )
+    for _ in range(3000):
+        model.rate(guesses := [Guess(1, "lookup", {"match3": 1.0})])
+        model.learn(guesses, int(random.random() < truth))
+        rated.append(guesses[0].probability)
+    assert np.mean(rated[1000:]) == pytest.approx(truth, abs=0.03)
+
+
+def test_the_drafter_reads_no_more_than_its_window_of_a_long_prompt(target):
+    class Windowed(Oracle):
+        window, read = 20, 0
+
+        def extend(self, context, chunks):
+            self.read += sum(map(len, chunks))
+
+    drafter = Windowed(RANDOM_TEXT, 0)
+    tiny.run(target, ChainProposer(drafter), Request(tiny.tokens(400), 3))
+    assert 20 <= drafter.read < 40
+
+
+@pytest.mark.parametrize("kind", [ChainProposer, TreeProposer])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_overflowing_drafter_is_dropped_with_a_warning(target, monkeypatch, caplog, kind, value):
+    overflow = np.arange(2), np.float32([0, value])
+    monkeypatch.setattr(OracleDraft, "candidates", lambda *_: overflow)
+    drafter, request = Oracle(RANDOM_TEXT, 1), Request([1, 2, 3], 20)
+    with caplog.at_level(logging.WARNING):
+        job = tiny.run(target, kind(drafter), request)
+    assert job.tokens == tiny.run(target, None, request).tokens
+    assert (drafter.drafts, caplog.text.count("not finite")) == (1, 1)
+
+
+def test_no_guesses_share_a_pass_with_a_prompt(monkeypatch):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 1)
+    requests = Request(RANDOM_TEXT[:1], 100), Request(RANDOM_TEXT[:400], 1)
+    tiny.run(simulation, TreeProposer(Oracle(RANDOM_TEXT, 1)), *requests)
+    assert simulation.rows[1:5] == [1 + 48] * 4 and simulation.rows[6] > 1
+
+
+def test_arrivals_under_load_do_not_wake_a_resting_drafter(monkeypatch):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES["no row free"])
+    engine = Engine(simulation, TreeProposer(drafter := simulation.drafter(0), lookup=False))
+    for step in range(1000):
+        if step % 10 == 0:
+            engine.submit(Request(RANDOM_TEXT[:1], 80))
+        engine.step()
+    assert drafter.drafts < 60
