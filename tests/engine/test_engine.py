@@ -223,6 +223,19 @@ def test_a_long_prompt_does_not_hold_up_a_running_job(target):
     assert len(running.output) > 5
 
 
+def test_a_short_prompt_does_not_wait_for_long_ones_nor_starve_them(target, monkeypatch):
+    monkeypatch.setattr(target, "max_rows", 20)
+    engine = Engine(target)
+    first, second, short = (engine.submit(Request(tiny.tokens(n), 1)) for n in (400, 300, 9))
+    engine.step()
+    assert short.finish_reason and (first.cache.length, second.cache.length) == (10, 1)
+    while not first.finish_reason:
+        before = first.cache.length
+        engine.submit(Request(tiny.tokens(30), 1))
+        engine.step()
+        assert first.cache.length >= min(before + 10, 400)
+
+
 def test_a_second_turn_prefills_only_what_is_new_and_drafts_the_same(model, drafter_folder):
     class Recording(ChainProposer):
         def propose(self, jobs, max_rows):

@@ -76,7 +76,9 @@ class Generator:
     """Drives one engine, and tells each job's listener of its chunks or of its error."""
 
     def __init__(self, model: Model, proposer: Proposer, prefix_cache_bytes: int = 0) -> None:
-        prefixes = PrefixCache(prefix_cache_bytes) if prefix_cache_bytes else None
+        added = model.tokenizer.inner.get_added_tokens_decoder()
+        controls = model.eos_tokens.union(token for token in added if added[token].special)
+        prefixes = PrefixCache(prefix_cache_bytes, controls) if prefix_cache_bytes else None
         self.model = model
         self.engine = Engine(model.target, proposer, prefixes)
         self._progress: dict[Job, _Progress] = {}

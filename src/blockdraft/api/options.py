@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     json_schema: Mapping[str, Any] | None
+    cache_salt: str | None
 
 
 def sampling_of(options: Options) -> Sampling:
@@ -75,6 +76,7 @@ def request_for(model: Model, tokens: Sequence[int], options: Options) -> Reques
         model.eos_tokens,
         _rules(model, tokens, given),
         logprobs,
+        cache_salt=given.get("cache_salt"),
     )
 
 
@@ -88,6 +90,8 @@ def _given(options: Options) -> dict[str, Any]:
         if isinstance(value, bool) != (name in _SWITCHES):
             wanted = "True or False" if name in _SWITCHES else "a value such as a number, or None"
             raise BlockdraftError(f"{name} is {value!r}; give {wanted}")
+    if not isinstance(given.get("cache_salt", ""), str):
+        raise BlockdraftError("cache_salt must be a string")
     tools: Any = given.get("tools", ())
     if not (isinstance(tools, list | tuple) and all(isinstance(x, Mapping) for x in tools)):
         raise BlockdraftError("tools must be a list of dictionaries")

@@ -45,7 +45,7 @@ class Engine:
         job = Job(request, cache, list(request.prompt), max_length)
         self.proposer.open(job)
         if self.prefixes:
-            job.features = self.prefixes.restore(request.prompt, cache)
+            self.prefixes.restore(job)
             job.cached_tokens = cache.length
             for features in job.features:
                 self.proposer.observe(job, [], features)
@@ -58,7 +58,7 @@ class Engine:
             self.jobs.remove(job)
             self.proposer.close(job)
             if self.prefixes and not job.error:
-                self.prefixes.store(job.tokens, job.cache, job.features)
+                self.prefixes.store(job)
 
     def step(self) -> list[Event]:
         """Propose, verify, accept and commit, with one pass of the target for all jobs."""
@@ -74,13 +74,11 @@ class Engine:
         # Prompts take the rows that are left, as chains that will be committed whole.
         if jobs:
             max_rows = min(max_rows, rows + _PROMPT_ROWS_BESIDE_DECODING)
-        for job in self.jobs:
-            if job.prefilling and rows < max_rows:
-                chunk = job.tokens[job.cache.length : job.cache.length + max_rows - rows]
-                is_last = job.cache.length + len(chunk) == len(job.tokens)
-                jobs.append(job)
-                segments.append(_segment(job, Tree.chain(chunk), int(is_last)))
-                rows += len(chunk)
+        for job, share in _shares([job for job in self.jobs if job.prefilling], max_rows - rows):
+            chunk = job.tokens[job.cache.length : job.cache.length + share]
+            jobs.append(job)
+            segments.append(_segment(job, Tree.chain(chunk), int(share == job.unread)))
+            rows += share
         if not jobs:
             return []
 
@@ -129,6 +127,22 @@ class Engine:
         if job.finish_reason:
             self.cancel(job)
         return event
+
+
+def _shares(jobs: list[Job], rows: int) -> list[tuple[Job, int]]:
+    """Rows for prompts. The oldest is sure of half, and the rest go to those nearest their end.
+
+    Equal shares would make each of several long prompts wait until all of them are read.
+    """
+    shares = dict.fromkeys(jobs, 0)
+    for job in jobs[:1]:
+        shares[job] = min(job.unread, rows // 2)
+        rows -= shares[job]
+    for job in sorted(jobs, key=lambda job: job.unread):
+        more = min(job.unread - shares[job], rows)
+        shares[job] += more
+        rows -= more
+    return [(job, share) for job, share in shares.items() if share]
 
 
 def _segment(job: Job, tree: Tree, num_logits: int) -> Segment[Any]:

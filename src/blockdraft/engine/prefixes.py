@@ -1,62 +1,106 @@
-"""Finished jobs' caches, kept so that a prompt which starts the same way skips that work."""
+"""Finished jobs' caches, kept so that a prompt which starts the same way skips that work.
 
-from collections.abc import Sequence
+A saving shows, in the count of cached tokens and in the time. If every further token that matched
+were saved, one user could read another's text by guessing it a token at a time. So reuse ends only
+where a guess has to be right about a whole message or a long block.
+"""
+
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from blockdraft.arrays import Ints
 from blockdraft.engine.protocols import Cache, Features
+from blockdraft.engine.request import Job
 
+BLOCK = 64  # Tokens.
 _MAX_ENTRIES = 256
+_LONGEST_HEADER = 24  # Tokens with which a chat template ends a message and opens the answer.
 
 
 class _Entry(NamedTuple):
+    salt: Hashable
     tokens: Ints
+    boundaries: Ints  # The lengths at which reuse may end.
+    question: int  # A text that shares this many tokens goes on with the same conversation.
     cache: Cache
     features: list[Features]  # In chunks. From these the drafter rebuilds its window.
     size: int
 
 
 class PrefixCache:
-    """Drops the least recently used entries to stay within `capacity` bytes."""
+    """Drops the oldest entries to stay within `capacity` bytes. A hit ends as a new entry.
 
-    def __init__(self, capacity: int) -> None:
+    `control_tokens` are those that set messages apart. Without them, all requests must be one
+    user's, and reuse may end at any token.
+    """
+
+    def __init__(self, capacity: int, control_tokens: Collection[int] | None = None) -> None:
         self.capacity = capacity
+        self._shared, self._control_tokens = control_tokens is not None, list(control_tokens or ())
         self._entries: list[_Entry] = []
 
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self._entries)
 
-    def store(self, tokens: Sequence[int], cache: Cache, features: list[Features]) -> None:
-        size = cache.retire() + sum(chunk.nbytes for chunk in features)
+    def store(self, job: Job) -> None:
+        cache, request = job.cache, job.request
+        size = cache.retire() + sum(chunk.nbytes for chunk in job.features)
         if not cache.length or size > self.capacity:
             return
-        new = _Entry(np.array(tokens[: cache.length]), cache, features, size)
-        kept = [old for old in self._entries if _shared(old.tokens, new.tokens) < len(old.tokens)]
+        tokens = np.array(job.tokens[: cache.length + 1])  # With the one that ended the answer.
+        controls = np.flatnonzero(np.isin(tokens, self._control_tokens)) + 1
+        boundaries = _blocks(controls, len(tokens))
+        # Which entries are dropped can be probed too, so that also turns on boundaries alone.
+        question = _question(job, controls) or int(boundaries[-1]) or len(tokens) + 1
+        whole = [len(request.prompt), cache.length]  # To match these is to know all of it.
+        boundaries = np.union1d(boundaries, whole)
+        new = _Entry(request.cache_salt, tokens, boundaries, question, cache, job.features, size)
+        # A template may rewrite an answer once it is history, so only the question has to match.
+        kept = [old for old in self._entries if _matched(old, new.salt, tokens) < old.question]
         self._entries = [*kept, new][-_MAX_ENTRIES:]
         while self.size > self.capacity:
             del self._entries[0]
 
-    def restore(self, prompt: Sequence[int], cache: Cache) -> list[Features]:
-        """Fill an empty cache with the longest known start of `prompt`; return its features."""
-        wanted = np.array(prompt[:-1])  # The last token has to run, for its logits.
-        lengths = [_shared(entry.tokens, wanted) for entry in self._entries]
-        if not any(lengths):
-            return []
-        entry = self._entries.pop(int(np.argmax(lengths)))
-        self._entries.append(entry)
-        cache.copy_from(entry.cache, max(lengths))
-        features, missing = [], cache.length
-        for chunk in entry.features:
-            if missing > 0:
-                features.append(chunk[:missing])
-                missing -= len(chunk)
-        return features
+    def restore(self, job: Job) -> None:
+        """Give a new job the cache and the features of the longest known start of its prompt."""
+        prompt, cache = np.array(job.request.prompt), job.cache
+
+        def reusable(entry: _Entry) -> int:
+            length = _matched(entry, job.request.cache_salt, prompt)
+            if self._shared:
+                length = int(entry.boundaries[entry.boundaries <= length][-1])
+            return min(length, entry.cache.length, len(prompt) - 1)  # The last token has to run.
+
+        found = [(length, entry) for entry in self._entries if (length := reusable(entry))]
+        for length, entry in sorted(found, key=lambda pair: -pair[0]):
+            cache.copy_from(entry.cache, length)  # Not every cache can go back that far.
+            if missing := cache.length:
+                for chunk in entry.features:
+                    if missing > 0:
+                        job.features.append(chunk[:missing])
+                        missing -= len(chunk)
+                return
 
 
-def _shared(a: Ints, b: Ints) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
+def _blocks(controls: Ints, length: int) -> Ints:
+    """Zero, the end of each control token, and the ends of the whole blocks that follow these."""
+    starts = np.zeros(length + 1, np.int64)
+    starts[controls] = controls
+    return np.flatnonzero((np.arange(length + 1) - np.maximum.accumulate(starts)) % BLOCK == 0)
+
+
+def _question(job: Job, controls: Ints) -> int:
+    """Where a chat's last message ends, or 0 for a prompt that is no chat."""
+    length = len(job.request.prompt)
+    near = controls[(controls > max(length - _LONGEST_HEADER, 1)) & (controls <= length)].tolist()
+    ends = [end for end in near if job.tokens[end - 1] in job.request.eos_tokens]
+    return int(max(ends or near, default=0))
+
+
+def _matched(entry: _Entry, salt: Hashable, tokens: Ints) -> int:
+    length = min(len(entry.tokens), len(tokens)) if entry.salt == salt else 0
+    differences = np.flatnonzero(entry.tokens[:length] != tokens[:length])
     return int(differences[0]) if len(differences) else length

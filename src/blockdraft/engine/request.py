@@ -1,6 +1,6 @@
 """What is asked of the engine, and how far each request has come."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal
@@ -37,6 +37,7 @@ class Request:
     rules: Sequence[Rule] = ()
     top_logprobs: int | None = None  # If set, log-probabilities are kept, with so many others.
     speculate: bool = True
+    cache_salt: Hashable = None  # Only requests with equal salts reuse each other's work.
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_tokens, Integral) or self.max_tokens < 1:
@@ -66,6 +67,11 @@ class Job:
     @property
     def output(self) -> list[int]:
         return self.tokens[len(self.request.prompt) :]
+
+    @property
+    def unread(self) -> int:
+        """How many tokens of the prompt are not in the cache yet."""
+        return max(len(self.request.prompt) - self.cache.length, 0)
 
     @property
     def prefilling(self) -> bool:
