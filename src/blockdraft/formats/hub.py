@@ -1,58 +1,126 @@
-"""Turning a hub id or a folder name into a local folder."""
+"""Turning a hub id or a path into a checkpoint on this machine: a folder, or a GGUF file."""
 
+import glob
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from blockdraft.errors import BlockdraftError, first_line
-from blockdraft.formats.safetensors import weight_files
+from blockdraft.formats.gguf.choice import DEFAULT_TYPES, choose_gguf, matching_gguf
+from blockdraft.formats.gguf.reader import is_gguf, part_names
+from blockdraft.formats.safetensors import WEIGHTS, weight_files
 
 logger = logging.getLogger(__name__)
 
 # Data only: no pickles and no code.
-_SMALL_FILES = ["*.json", "chat_template.jinja", "merges.txt", "tokenizer.model"]
-_UNWANTED = ["*/*"]
+_SMALL_FILES = ("chat_template.jinja", "merges.txt", "tokenizer.model")
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def locate(name: str | os.PathLike[str], needs: Sequence[str] = ()) -> Path:
-    """Find a checkpoint, going to the network only if the cache lacks weights or `needs`."""
+    """Find a checkpoint, going to the network only if the cache lacks weights or `needs`.
+
+    `owner/repo:Q4_K_M` names one of a repository's GGUF files.
+    """
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if path.is_dir() and str(name):
+        return _within(path)
+    if is_gguf(path):
         return path
-    if not isinstance(name, str) or path.exists() or name.startswith((".", "/", "~")):
-        raise BlockdraftError(f"{name} is not a folder; give a checkpoint's folder or its hub id")
-    return _cached(name, needs) or _download(name)
+    is_hub_id = isinstance(name, str) and not name.startswith((".", "/", "~"))
+    repo, _, tag = str(name).partition(":")
+    if not is_hub_id or path.exists() or repo.lower().endswith(".gguf"):
+        raise BlockdraftError(
+            f"{name} is not a folder or a GGUF file; give a checkpoint's path or its hub id"
+        )
+    snapshot = _snapshot(repo)
+    if snapshot and not tag and _is_whole(snapshot, needs):
+        return snapshot
+    if snapshot and (file := _cached_gguf(snapshot, tag or DEFAULT_TYPES[0])):
+        return file
+    try:
+        return _download(repo, tag)
+    except BlockdraftError:
+        # Only the hub can tell whether it has a more usual type than the cached one.
+        if snapshot and not tag and (file := _cached_gguf(snapshot, "")):
+            return file
+        raise
 
 
-def _cached(repo: str, needs: Sequence[str]) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def _within(folder: Path) -> Path:
+    """A folder that holds only GGUF files, as LM Studio's do, stands for one of them."""
+    files = [path.name for path in folder.glob("*.gguf")]
+    if not files or any(folder.glob("*.safetensors")):
+        return folder
+    return folder / choose_gguf(files, "", folder)
+
+
+def _snapshot(repo: str) -> Path | None:
+    """The folder in the hub's cache that holds what was last downloaded from a repository."""
+    from huggingface_hub import constants
     from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
-        config = try_to_load_from_cache(repo, "config.json")
+        validate_repo_id(repo)
     except HFValidationError as error:
         raise BlockdraftError(
-            f"{repo!r} is neither a folder nor a hub id; give a folder, or owner/name"
+            f"{repo!r} is neither a folder nor a hub id; give a path, or owner/name"
         ) from error
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    whole = all(file.exists() for file in [*map(folder.joinpath, needs), *weight_files(folder)])
-    return folder if whole else None
+    home = Path(constants.HF_HUB_CACHE) / "--".join(["models", *repo.split("/")])
+    main = home / "refs" / "main"
+    return home / "snapshots" / main.read_text().strip() if main.is_file() else None
 
 
-def _download(repo: str) -> Path:
+def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
+    names = ["config.json", *needs, *[_ADAPTER_WEIGHTS] * (folder / _ADAPTER_CONFIG).exists()]
+    return all(file.exists() for file in [*map(folder.joinpath, names), *weight_files(folder)])
+
+
+def _cached_gguf(folder: Path, tag: str) -> Path | None:
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+    name = matching_gguf(files, tag)
+    return folder / name if name and set(part_names(name)) <= set(files) else None
+
+
+def _download(repo: str, tag: str) -> Path:
     from huggingface_hub import HfApi, snapshot_download
+
+    def fetch(names: Sequence[str]) -> Path:
+        with _reaching(repo):
+            return Path(snapshot_download(repo, allow_patterns=[*map(glob.escape, names)]))
+
+    with _reaching(repo):
+        info = HfApi().model_info(repo, timeout=30)  # Fails at once where a download would retry.
+    files = [sibling.rfilename for sibling in info.siblings or ()]
+    suffixes = {Path(name).suffix for name in files}
+    if tag or (".gguf" in suffixes and ".safetensors" not in suffixes):
+        name = choose_gguf(files, tag, repo)
+        logger.info("downloading %s from %s", name, repo)
+        return fetch(part_names(name)) / name
+
+    logger.info("downloading %s", repo)
+    folder = fetch([name for name in files if _is_small(name)])
+    # Weights come last, so that a snapshot which has them is whole.
+    shards = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
+    wanted = [WEIGHTS] if WEIGHTS in files else [x for x in shards if x.endswith(".safetensors")]
+    return fetch([*wanted, _ADAPTER_WEIGHTS])
+
+
+def _is_small(name: str) -> bool:
+    if "/" in name:
+        return name.startswith("additional_chat_templates/") and name.endswith(".jinja")
+    return name.endswith(".json") or name in _SMALL_FILES
+
+
+@contextmanager
+def _reaching(repo: str) -> Iterator[None]:
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        HfApi().model_info(repo, timeout=30)  # Fails at once where a download would retry.
-        logger.info("downloading %s", repo)
-        # Weights come last, so that a snapshot which has them is whole.
-        for wanted in (_SMALL_FILES, ["model*.safetensors"]):
-            folder = snapshot_download(repo, allow_patterns=wanted, ignore_patterns=_UNWANTED)
-        return Path(folder)
+        yield
     except Exception as error:  # The hub's HTTP client has an exception tree of its own.
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             raise BlockdraftError(

@@ -13,8 +13,11 @@ from typing import Any
 
 import tokenizers
 
-from blockdraft.errors import BlockdraftError, first_line, require_extra
-from blockdraft.formats.fields import Fields
+from blockdraft.errors import BlockdraftError
+from blockdraft.formats.gguf.reader import GgufFile
+from blockdraft.text.sources import Parts
+from blockdraft.text.sources.folder import adopt, read_folder
+from blockdraft.text.sources.gguf import read_gguf
 from blockdraft.text.template import ChatTemplate, Messages, check_messages
 
 Prompt = str | Messages
@@ -27,50 +30,27 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, inner: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-        self.inner = inner
-        inner.no_truncation()
-        inner.no_padding()
-        named = {key: value for key, value in config.items() if key.endswith("_token")}
-        texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
-        self._special_tokens = {key: text for key, text in texts.items() if isinstance(text, str)}
-        self.template_source = _default_template(config.get("chat_template"))
-        if not all(map(_is_unicode, [self.template_source, *self._special_tokens.values()])):
-            raise BlockdraftError("the tokenizer's config is not valid Unicode; restore it")
+    def __init__(self, parts: Parts) -> None:
+        self.inner, self._special_tokens, self._templates, self._end_tokens = parts
+        self.inner.no_truncation()
+        self.inner.no_padding()
+        texts = [*self._templates.values(), *self._special_tokens.values()]
+        if not all(isinstance(text, str) and _is_unicode(text) for text in texts):
+            raise BlockdraftError("the chat template is not valid Unicode text; restore it")
+        self.template_source = self._templates.get("default", "")
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        path = folder / "tokenizer.json"
-        older = any((folder / name).exists() for name in ("tokenizer.model", "merges.txt"))
-        try:
-            if older and not path.exists():
-                require_extra("torch", "converting an older tokenizer", "transformers")
-                from transformers import AutoTokenizer
+        return cls(read_folder(folder))
 
-                return cls.adopt(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
-            inner = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The libraries raise nothing narrower.
-            raise BlockdraftError(
-                f"cannot read {path} ({first_line(error)}); save the model's tokenizer there"
-            ) from error
-        config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / name).exists():
-                config |= Fields.read(folder / name).values
-        if (template := folder / "chat_template.jinja").exists():
-            try:
-                config["chat_template"] = template.read_text("utf-8")
-            except UnicodeDecodeError as error:
-                raise BlockdraftError(f"{template} is not UTF-8; save it as that") from error
-        return cls(inner, config)
+    @classmethod
+    def from_gguf(cls, file: GgufFile) -> "Tokenizer":
+        return cls(read_gguf(file))
 
     @classmethod
     def adopt(cls, tokenizer: Any) -> "Tokenizer":
         """Copy a transformers tokenizer."""
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise BlockdraftError("the tokenizer must be a fast one from transformers")
-        inner = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        return cls(inner, tokenizer.special_tokens_map | {"chat_template": tokenizer.chat_template})
+        return cls(adopt(tokenizer))
 
     @cached_property
     def template(self) -> ChatTemplate | None:
@@ -88,7 +68,7 @@ class Tokenizer:
     @property
     def eos_tokens(self) -> frozenset[int]:
         token = self.inner.token_to_id(self._special_tokens.get("eos_token", ""))
-        return frozenset() if token is None else frozenset([token])
+        return self._end_tokens | (set() if token is None else {token})
 
     @property
     def added_tokens(self) -> list[int]:
@@ -137,16 +117,6 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.inner.decode(list(tokens), skip_special_tokens=False))
-
-
-def _default_template(source: Any) -> str:
-    """A config has one template, or several by name."""
-    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        source = {str(entry.get("name")): entry.get("template") for entry in source}
-    source = source.get("default") if isinstance(source, dict) else source
-    if not isinstance(source, str | None):
-        raise BlockdraftError("chat_template in the tokenizer's config is not text; restore it")
-    return source or ""
 
 
 def _is_unicode(text: str) -> bool:
