@@ -15,6 +15,7 @@ from pathlib import Path
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint
 from blockdraft.evaluation.doctor.examination import examine
+from blockdraft.text.prompts.layouts import Conversation
 
 FOREIGN = ["请用中文解释为什么天空是蓝色的。", "用中文写一首关于春天的诗。", "Почему небо голубое?"]
 
@@ -51,7 +52,8 @@ def main():
             config = original | changes | {"dflash_config": original["dflash_config"] | own}
             (folder / "config.json").write_text(json.dumps(config))
             (folder / SIDE_FILE).write_text(json.dumps(side))
-            prompts = [[{"role": "user", "content": x}] for x in FOREIGN if cause == "domain"]
+            texts = FOREIGN if cause == "domain" else []
+            prompts = [Conversation([{"role": "user", "content": x}]) for x in texts]
             started = time.monotonic()
             diagnosis = examine(model, DrafterCheckpoint(folder), prompts, None)
         found = [finding.cause for finding in diagnosis.findings]

@@ -86,7 +86,7 @@ def test_other_commands_refuse_before_they_load_a_model(cli, arguments, cause):
         (["Hi", "--drafter", "lookup", "--no-lookup"], "--no-lookup"),
         (["Hi", "--drafter", "./nowhere"], "not a folder"),
         (["Hi", "--model", "not a/hub/id"], "neither a folder nor a hub id"),
-        (["Hi", "--prompts", "x.txt"], "drop one"),
+        (["Hi", "--file", "nowhere.md"], "cannot read"),
         (["--prompts", "nowhere.txt"], "cannot read"),
         (["Hi", "--colour"], "--colour"),
     ],
@@ -153,7 +153,10 @@ def test_an_interruption_ends_quietly(folder, ending, tmp_path):
         tmp_path / "many.txt",
     ]
     with subprocess.Popen(
-        COMMAND + arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        COMMAND + arguments,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     ) as process:
         process.stdout.read(1)
         if ending == "Ctrl-C":

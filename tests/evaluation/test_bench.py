@@ -13,6 +13,7 @@ from blockdraft.evaluation.bench.comparison import score
 from blockdraft.evaluation.bench.modes import Outcome
 from blockdraft.evaluation.bench.suites import PAPER_SETS, lengthened, load_suites
 from blockdraft.serving.limits import Limits
+from blockdraft.text.prompts.layouts import Conversation
 
 MARKUP = "<script>alert(1)</script> $x^"
 
@@ -102,8 +103,10 @@ def test_a_bad_sweep_is_named(bench, sweep):
 
 
 def test_a_lengthened_prompt_keeps_its_question_last(model):
-    prompt, other = ([{"role": "user", "content": text}] for text in ("Why?", "Filler"))
-    longer = lengthened(prompt, 300, [other], model.tokenizer)
+    prompt, other = (
+        Conversation([{"role": "user", "content": text}]) for text in ("Why?", "Filler")
+    )
+    longer = lengthened(prompt, 300, [other], model.tokenizer).messages
     assert longer[0]["content"].endswith("\n\nWhy?")
     assert len(model.tokenizer.encode(longer)) == pytest.approx(300, abs=3)
 

@@ -1,4 +1,6 @@
 import json
+import os
+import tracemalloc
 
 import pyarrow.parquet
 import pytest
@@ -6,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft import BlockdraftError
-from blockdraft.text.prompts.reader import read_prompts
+from blockdraft.text import encodings
+from blockdraft.text.prompts.reader import read_prompts, read_rows
 
 TEXTS = ["Café, s'il vous plaît", 'Say "hi"; twice']
 WANTED = [[{"role": "user", "content": text}] for text in TEXTS]
@@ -40,8 +43,10 @@ FILES = [
     ("a.csv", 'My list, final\nid,prompt\n1,"Café, s\'il vous plaît"\n2,"Say ""hi""; twice"'),
     ("a.csv", 'Prompts\n\nquestion\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
     ("a.csv", 'Task\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
-    ("a.txt", "id\tprompt\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
-    ("a.txt", lines({"prompt": text} for text in TEXTS)),
+    ("a", lines({"prompt": text} for text in TEXTS)),
+    ("a.jsonl", "\n".join(json.dumps({"prompt": text}, indent=2) for text in TEXTS)),
+    ("a.csv", 'prompt\nCafé, s\'il vous plaît\n \n"Say ""hi""; twice"\n""\n'),
+    ("a.csv", 'x,x,prompt,,\n1,2,"Café, s\'il vous plaît",3,4\n1,2,"Say ""hi""; twice"'),
     ("a.json", json.dumps([{"role": "teacher", "prompt": text} for text in TEXTS])),
     ("a.jsonl", lines([{"prompt": TEXTS[0]}, {"error": "Timed out"}, {"prompt": TEXTS[1]}])),
     ("a.jsonl", lines([{"error": "Timed out"}, *({"task": text} for text in TEXTS)])),
@@ -63,9 +68,129 @@ def test_parquet_and_data_sets(tmp_path):
     assert read_prompts(f"hf:{tmp_path}@train").prompts == WANTED
 
 
-def test_alpaca_input_joins_its_instruction(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"instruction": "Sum", "input": "1 2"}')
-    assert read_prompts(str(tmp_path / "a.jsonl")).prompts[0][0]["content"] == "Sum\n\n1 2"
+def conversation_of(row, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    return read_prompts(str(tmp_path / "a.jsonl")).conversations[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        ({"instruction": "Sum", "input": "1 2"}, ["Sum\n\n1 2"]),
+        ({"instruction": "Sum", "input": "Sum 1", "context": 2}, ["Sum\n\nSum 1\n\n2"]),
+        ({"id": 7, "context": "Ann is 3.", "question": "Age?"}, ["Age?\n\nAnn is 3."]),
+        ({"question": "Which?", "choices": ["a", "b"], "answer": 0}, ["Which?\n\na\nb"]),
+        ({"instruction": "Translate", "text": "Hallo", "output": "Hi"}, ["Translate\n\nHallo"]),
+        ({"instruction": "Sum", "output": "3", "text": "### Sum\n### 3"}, ["Sum"]),
+        ({"prompt": "Hi", "question": "Hi", "chosen": "a", "rejected": "b"}, ["Hi"]),
+        ({"system_prompt": "S", "question": "Q", "response": "A"}, ["S", "Q"]),
+        ({"instruction": "Q", "system": "S", "history": [["a", "b"]]}, ["S", "a", "b", "Q"]),
+        ({"query": "Q", "history": '[["a", "b"]]', "images": []}, ["a", "b", "Q"]),
+        ({"messages": WANTED[0], "prompt": TEXTS[0], "context": "C"}, [f"{TEXTS[0]}\n\nC"]),
+    ],
+)
+def test_every_part_of_a_prompt_reaches_it(row, texts, tmp_path):
+    assert [turn["content"] for turn in conversation_of(row, tmp_path).messages] == texts
+
+
+def test_fields_that_stay_out_of_the_prompts_are_named(tmp_path, caplog):
+    caplog.set_level("INFO")
+    (tmp_path / "a.csv").write_text("id,context,question,Answer\n1,Ann is 3.,Age?,3\n")
+    (row,) = read_rows(str(tmp_path / "a.csv"), skip_unusable=False)
+    assert row.conversation.messages[0]["content"] == "Age?\n\nAnn is 3."
+    assert row.columns == {"id": "1", "context": "Ann is 3.", "question": "Age?", "Answer": "3"}
+    assert "not part of the prompts: id, answer" in caplog.text
+
+
+FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+WRITTEN_CALL = CALL | {"arguments": json.dumps(CALL["arguments"])}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "conversations": [
+                {"from": "human", "value": "Cold?"},
+                {"from": "function_call", "value": json.dumps(CALL)},
+                {"from": "observation", "value": "-3"},
+                {"from": "gpt", "value": "Yes"},
+            ],
+            "tools": json.dumps([FUNCTION]),
+        },
+        {
+            "messages": [
+                {"role": "user", "content": "Cold?"},
+                {
+                    "role": "assistant",
+                    "content": None,
+                    "tool_calls": [{"type": "function", "function": WRITTEN_CALL}],
+                },
+                {"role": "tool", "content": "-3"},
+            ],
+            "tools": [{"type": "function", "function": FUNCTION}],
+        },
+        {
+            "messages": [
+                {"role": "user", "content": "Cold?"},
+                {"role": "assistant", "function_call": WRITTEN_CALL},
+                {"role": "function", "content": "-3"},
+            ],
+            "functions": [FUNCTION],
+        },
+    ],
+)
+def test_tools_and_their_turns_come_as_templates_take_them(row, tmp_path):
+    conversation = conversation_of(row, tmp_path)
+    assert conversation.tools == [{"type": "function", "function": FUNCTION}]
+    assert conversation.messages == [
+        {"role": "user", "content": "Cold?"},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": CALL}],
+        },
+        {"role": "tool", "content": "-3"},
+    ]
+
+
+def test_an_empty_cell_of_a_lone_column_is_a_row(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt\na\n""\nc\n')
+    with pytest.raises(BlockdraftError, match=r"row 2 \(line 3\): the prompt is empty"):
+        list(read_rows(str(tmp_path / "a.csv"), skip_unusable=False))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+def test_a_large_file_is_read_as_a_stream(name, encoding, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr(encodings, "_SAMPLE_BYTES", 1001)
+    monkeypatch.setattr("blockdraft.text.prompts.reader._SECONDS_BETWEEN_REPORTS", 0)
+    text = "é" * 2000
+    (path := tmp_path / name).write_text('"prompt"\n' + f'"{text}"\n' * 2000, encoding)
+    next(read_rows(str(path), skip_unusable=False))  # For its imports.
+    tracemalloc.start()
+    rows = read_rows(str(path), skip_unusable=False)
+    count = sum(text in row.conversation.messages[0]["content"] for row in rows)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 2000 and peak < path.stat().st_size / 2
+    assert "read 1,000 rows" in caplog.text
+
+
+def test_a_pipe_is_a_file_like_any_other():
+    outlet, inlet = os.pipe()
+    os.write(inlet, lines(WANTED).encode())
+    os.close(inlet)
+    assert read_prompts(f"/dev/fd/{outlet}").prompts == WANTED
+    os.close(outlet)
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")))
+def test_unicode_is_never_taken_for_another_encoding(text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert encodings.decode(text.encode(encoding), "a") == text
 
 
 def test_a_lone_row_is_no_wrapper(tmp_path):
@@ -82,7 +207,11 @@ def test_a_wrappers_system_prompt_reaches_its_rows(rows, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "texts"),
-    [("a.csv", ["Hello", "Rewrite this, question", "text"]), ("a.txt", ['{"a": 1}', "[1] Why?"])],
+    [
+        ("a.csv", ["Hello", "Rewrite this, question", "text"]),
+        ("a.txt", ['{"prompt": 1}', "[1] Why?"]),
+        ("a.txt", ["One", "Two", "Input\tOutput", "Four"]),
+    ],
 )
 def test_prompts_that_look_like_structure_stay_prompts(name, texts, tmp_path):
     (tmp_path / name).write_text("prompt\n" * name.endswith("csv") + "\n".join(texts))
@@ -92,7 +221,7 @@ def test_prompts_that_look_like_structure_stay_prompts(name, texts, tmp_path):
 def test_a_guessed_code_page_is_reported(tmp_path, caplog):
     (tmp_path / "a.txt").write_bytes("Hallo\n„groß“".encode("cp1252"))  # Its end is UTF-8 too.
     assert read_prompts(str(tmp_path / "a.txt")).prompts[1][0]["content"] == "„groß“"
-    assert "line 2: not UTF-8" in caplog.text
+    assert "not UTF-8" in caplog.text
 
 
 def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
@@ -100,7 +229,7 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
     assert read_prompts(str(path)).prompts == WANTED
     assert "skipped 2 unusable rows" in caplog.text
     with pytest.raises(BlockdraftError, match="row 2"):
-        read_prompts(str(path), skip_unusable=False)
+        list(read_rows(str(path), skip_unusable=False))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +238,13 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.jsonl", b'"one"\n\n{"prompt": \n', "line 3: not JSON"),
         ("a.jsonl", b"[" * 10**5, "nested too deeply"),
         ("a.jsonl", b"", "no prompts"),
-        ("a.jsonl", '"é"\n'.encode() + '"é"'.encode("cp1252"), "line 2: the encoding"),
+        ("a.json", b'[\n"one",\n"two" "three"]', "line 3: not JSON"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\0", "not text"),
+        ("a.csv", b"prompt,prompt\na,b\n", "two fields are named prompt"),
+        ("a.jsonl", b'{"prompt": "a", "Prompt": "b"}', "two fields are named prompt"),
+        ("a.jsonl", b'{"instruction": "What is this?", "images": ["a.png"]}', "only text"),
+        ("a.jsonl", b'[{"role": "narrator", "content": "a"}]', "system, user, assistant or tool"),
+        ("a.jsonl", b'{"prompt": "a", "tools": [{"type": "web_search"}]}', "needs a name"),
         ("a.csv", b"id,prompt\n1,a\n2,b,c\n", "line 3: 3 cells"),
         ("a.csv", b'id,prompt\n1,"a\n2,b\n', "line 2"),
         ("a.csv", b"a,b\n1,2\n", "no header"),
@@ -126,7 +261,10 @@ def test_a_broken_file_names_its_line_and_cause(name, data, cause, tmp_path):
 
 
 keys = st.sampled_from(
-    ["messages", "role", "content", "prompt", "turns", "system", "instruction", "input"]
+    [
+        *("messages", "role", "content", "prompt", "turns", "system", "instruction", "input"),
+        *("history", "tools", "tool_calls", "function", "name", "arguments", "context", "text"),
+    ]
 )
 values = st.recursive(
     st.none() | st.integers() | st.sampled_from(["", "user", "[]"]),

@@ -28,7 +28,7 @@ def doctor(
     """Find out why a drafter does not make its model faster. Exits with 1 if there is a fault."""
     if fix_to:
         require_unused(fix_to, "--fix-to")
-    sets = [read_prompts(file).prompts for file in files or ()]
+    sets = [read_prompts(file, MAX_PROMPTS).conversations for file in files or ()]
     prompts = [prompt for prompt in chain(*zip_longest(*sets)) if prompt][:MAX_PROMPTS]
     model = source.load()
     diagnosis = examine(model, model.find_drafter(source.drafter), prompts, thinking)

@@ -1,24 +1,29 @@
 """`blockdraft generate`"""
 
 import json
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Argument, Option
 
+from blockdraft.api.generation import Chunk
+from blockdraft.api.options import Options
+from blockdraft.cli.batch import spooled
+from blockdraft.cli.documents import PipedText, joined, read_document
 from blockdraft.cli.flags import ModelFlags, PromptFiles, SamplingFlags, grouped
 from blockdraft.cli.terminal import note, speed_line, write
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.reader import read_prompts
-from blockdraft.text.tokenizer import Prompt
 
 
 @grouped
 def generate(
     sampling: SamplingFlags,
     source: ModelFlags,
-    prompt: Annotated[str | None, Argument(help="By default, standard input.")] = None,
+    prompt: Annotated[str | None, Argument(help="It follows any text that is piped in.")] = None,
+    documents: Annotated[
+        list[str] | None,
+        Option("--file", metavar="FILE", help="Put this text before the prompt; - is stdin."),
+    ] = None,
     files: PromptFiles = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     stop: Annotated[list[str] | None, Option(help="End the answer before this text.")] = None,
@@ -26,34 +31,32 @@ def generate(
 ) -> None:
     """Answer a prompt, or each prompt of a file."""
     options = sampling.options(raw=raw, stop=stop)
-    prompts = _prompts(prompt, files)
-    llm = source.llm()
-    streams = []
-    for number, each in enumerate(prompts, 1):  # Every prompt is checked before any is answered.
-        try:
-            streams.append(llm.stream(each, **options))
-        except BlockdraftError as error:
-            raise BlockdraftError(f"prompt {number}: {error}" if files else error) from error
-
-    for stream in streams:
-        for chunk in stream:
-            if not as_json:
-                write(chunk.text + "\n" * bool(chunk.completion))
-            if completion := chunk.completion:
-                if as_json:
-                    record = {k: v for k, v in vars(completion).items() if v is not None}
-                    write(json.dumps(record) + "\n")
-                note(speed_line(completion))
-
-
-def _prompts(prompt: str | None, files: list[str] | None) -> Sequence[Prompt]:
-    if files and prompt is not None:
-        raise BlockdraftError("both a prompt and --prompts were given; drop one")
+    named = [*(documents or ()), *(files or ())]
+    piped = PipedText(awaited=prompt is None and not named, read_elsewhere=named)
+    text = joined(*map(read_document, documents or ()), piped.text, prompt)
     if files:
-        # Skipping a row would shift every later answer against its prompt.
-        return [each for file in files for each in read_prompts(file, skip_unusable=False).prompts]
-    if prompt is None and sys.stdin and not sys.stdin.isatty():
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    if not prompt:
+        with spooled(files) as (_, rows):
+            llm = source.llm()
+            for number, (conversation, _) in enumerate(rows, 1):
+                asked = conversation.surrounded(text)
+                try:
+                    stream = llm.stream(asked.messages, **options | Options(tools=asked.tools))
+                except BlockdraftError as error:
+                    raise BlockdraftError(f"row {number}: {error}") from error
+                _show(stream, as_json)
+    elif text:
+        _show(source.llm().stream(text, **options), as_json)
+    else:
         raise BlockdraftError("the prompt is empty; give some text, or --prompts FILE")
-    return [prompt]
+    piped.check_none_came_late()
+
+
+def _show(stream: Iterator[Chunk], as_json: bool) -> None:
+    for chunk in stream:
+        if not as_json:
+            write(chunk.text + "\n" * bool(chunk.completion))
+        if completion := chunk.completion:
+            if as_json:
+                record = {k: v for k, v in vars(completion).items() if v is not None}
+                write(json.dumps(record) + "\n")
+            note(speed_line(completion))

@@ -73,16 +73,17 @@ class Run:
         """`folder` must be locked."""
         self._model, self._folder, self._sets, self._init = model, folder, sets, init
         self._session, self._processes = session, folder.processes
-        self._prompts = [prompt for prompts in sets for prompt in prompts.prompts]
+        self._prompts = [prompt for prompts in sets for prompt in prompts.conversations]
         if init:
             init.check_shape(model.target.identity)
             check_trainable(init)
             if fixed := [name for name in DESIGN_SETTINGS if name in settings]:
                 raise BlockdraftError(f"--init fixes the drafter's {fixed[0]}; drop one of the two")
+        asked = [[*prompt.messages, *(prompt.tools or ())] for prompt in self._prompts]
         inputs = {
             "model": model.target.identity.fingerprint,
             "model's last layer": model.target.identity.last_fingerprint,
-            "prompts": hashlib.sha256(json.dumps(self._prompts).encode()).hexdigest()[:16],
+            "prompts": hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:16],
             "init": init and init.name,
         }
         self.recipe = folder.open(inputs, settings)

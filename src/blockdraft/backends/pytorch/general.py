@@ -26,7 +26,7 @@ class GeneralTarget(TorchTarget[GeneralCache]):
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)
         family, arguments = self.config.model_type, inspect.signature(model.forward).parameters
-        # transformers is renaming this argument.
+        # A loaded model that brings its own code may use the second name.
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
         if self._cache_argument not in arguments or model.config.is_encoder_decoder:
             raise BlockdraftError(
@@ -38,11 +38,11 @@ class GeneralTarget(TorchTarget[GeneralCache]):
         self._layers: list[Any] = list(
             next((x for x in lists if len(x) == self.identity.layers), ())
         )
-        self._mixers = {
-            index: layer.linear_attn
+        self._recurrent = [
+            index
             for index, layer in enumerate(self._layers)
             if family in _DELTA_NET_FAMILIES and hasattr(layer, "linear_attn")
-        }
+        ]
         probe = self.new_cache(0)
         masked = self.config._attn_implementation in ("sdpa", "eager")
         self.forks = family in _TREE_FAMILIES and probe.keeps_every_key and masked
@@ -50,7 +50,7 @@ class GeneralTarget(TorchTarget[GeneralCache]):
             self.refusal = f"the architecture {family} has a state that cannot be rolled back"
 
     def new_cache(self, expected_length: int) -> GeneralCache:
-        return GeneralCache(self.model.config, self._mixers)
+        return GeneralCache(self.model.config, self._recurrent)
 
     def forward(
         self, segments: Sequence[Segment[GeneralCache]], taps: tuple[int, ...]
@@ -72,7 +72,8 @@ class GeneralTarget(TorchTarget[GeneralCache]):
         if self._trims_logits and self.identity.layers - 1 not in taps:
             options["logits_to_keep"] = max(num_logits, 1)
 
-        with cache.extending(rows, max(num_logits - 1, 0)), self._capturing(taps) as captured:
+        cache.expect(rows, max(num_logits - 1, 0))
+        with self._capturing(taps) as captured:
             tokens = upload(tree.tokens, self.device)[None]
             output = self.model(tokens, use_cache=True, **options)
         logits = output.logits[0, output.logits.shape[1] - num_logits :]

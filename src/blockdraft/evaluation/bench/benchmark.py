@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from blockdraft.api.loading import Model
-from blockdraft.api.options import Options, build_request
+from blockdraft.api.options import Options
 from blockdraft.errors import BlockdraftError
 from blockdraft.evaluation.bench.comparison import (
     BASELINE,
@@ -18,8 +18,8 @@ from blockdraft.evaluation.bench.comparison import (
 from blockdraft.evaluation.bench.machine import describe
 from blockdraft.evaluation.bench.modes import Mode
 from blockdraft.evaluation.bench.rows import pass_seconds
-from blockdraft.evaluation.bench.suites import Suite, lengthened
-from blockdraft.text.prompts.reader import Conversation
+from blockdraft.evaluation.bench.suites import Suite, lengthened, request_of
+from blockdraft.text.prompts.layouts import Conversation
 
 MEAN = "mean"
 _SWEEPS: dict[str, Callable[[str], Any]] = {
@@ -79,7 +79,7 @@ class Benchmark:
         if len({*names, MEAN}) <= len(names):
             names = [f"{number}. {name}" for number, name in enumerate(names, 1)]
         self._suites = dict(zip(names, suites, strict=True))
-        self._prompts = [prompt for suite in suites for prompt in suite.prompts]
+        self._prompts = [prompt for suite in suites for prompt in suite.conversations]
         self._base = _Condition(options)
         self._sweep = {point: self._base.at(point) for point in sweep}
         for condition in (self._base, *self._sweep.values()):
@@ -88,19 +88,20 @@ class Benchmark:
                     f"a concurrency of {condition.concurrency} needs more prompts"
                 )
             for prompt in self._prompts:
-                build_request(model, self._opening(prompt, condition), condition.options)
+                request_of(model, self._opening(prompt, condition), condition.options)
         self.size = len(self._prompts) * (1 + len(self._sweep))
 
     def run(self, advance: Callable[[int], None]) -> dict[str, Any]:
         """`advance` is told of each so many prompts finished, out of `size`."""
-        sampling = build_request(self._model, self._prompts[0], self._base.options).sampling
+        sampling = request_of(self._model, self._prompts[0], self._base.options).sampling
         costs = pass_seconds(self._model.target, sampling=sampling)  # This also warms the model up.
         answers, sets = [], self._measure(self._base, advance)
         for name, records in sets.items():
             for prompt, trial in records:
                 outputs = {mode: trial[mode].text for mode in trial if differs(trial, mode)}
                 outputs = {BASELINE: trial[BASELINE].text} | outputs
-                answers.append({"set": name, "prompt": prompt[-1]["content"], "outputs": outputs})
+                asked = prompt.messages[-1]["content"]
+                answers.append({"set": name, "prompt": asked, "outputs": outputs})
         report = {
             "model": self._model.target.identity.name,
             "machine": describe(self._model.target),
@@ -126,7 +127,7 @@ class Benchmark:
                 suite.follow_ups[i] if suite.follow_ups else (),
             )
             for name, suite in self._suites.items()
-            for i, prompt in enumerate(suite.prompts)
+            for i, prompt in enumerate(suite.conversations)
         ]
         sets: dict[str, list[tuple[Conversation, Trial]]] = {name: [] for name in self._suites}
         for start in range(0, len(chats), condition.concurrency):
@@ -141,14 +142,15 @@ class Benchmark:
     ) -> Iterator[tuple[str, Conversation, Trial]]:
         """Each later turn follows plain decoding's answer."""
         while wave:
-            trials = self._comparison.run([build_request(self._model, x[1], options) for x in wave])
+            trials = self._comparison.run([request_of(self._model, x[1], options) for x in wave])
             following = []
             for (name, prompt, later), trial in zip(wave, trials, strict=True):
                 yield name, prompt, trial
                 if later:
                     answer = {"role": "assistant", "content": trial[BASELINE].text}
                     turn = {"role": "user", "content": later[0]}
-                    following.append((name, [*prompt, answer, turn], later[1:]))
+                    longer = replace(prompt, messages=[*prompt.messages, answer, turn])
+                    following.append((name, longer, later[1:]))
             wave = following
 
     def _opening(self, prompt: Conversation, condition: _Condition) -> Conversation:

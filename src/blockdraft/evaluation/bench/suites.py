@@ -7,8 +7,12 @@ from importlib.resources import files
 from itertools import cycle, islice
 from typing import Any
 
+from blockdraft.api.loading import Model
+from blockdraft.api.options import Options, build_request
+from blockdraft.engine.request import Request
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.reader import Conversation, PromptSet, read_prompts
+from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.prompts.reader import PromptSet, read_prompts
 from blockdraft.text.prompts.rows import hub_rows
 from blockdraft.text.tokenizer import Tokenizer
 
@@ -61,18 +65,21 @@ def load_suites(paths: Sequence[str], names: Sequence[str], limit: int) -> list[
     """With neither files nor names, the built-in prompts, which a model wrote."""
     if not (paths or names):
         paths = [str(files("blockdraft.evaluation.bench") / "sample.txt")]
-    suites = [Suite(each.name, each.prompts[:limit]) for each in map(read_prompts, paths)]
+    suites = [Suite(**vars(read_prompts(path, limit))) for path in paths]
     return suites + [_paper_set(name, limit) for name in names]
+
+
+def request_of(model: Model, prompt: Conversation, options: Options) -> Request:
+    return build_request(model, prompt.messages, options | Options(tools=prompt.tools))
 
 
 def lengthened(
     prompt: Conversation, tokens: int, others: Sequence[Conversation], tokenizer: Tokenizer
 ) -> Conversation:
     """The prompt with other prompts' text before its last turn, up to about so many tokens."""
-    filler = tokenizer.encode_text("".join(f"{other[-1]['content']}\n\n" for other in others))
-    missing = max(0, tokens - len(tokenizer.encode(prompt)))
-    text = tokenizer.decode(list(islice(cycle(filler), missing)))
-    return [*prompt[:-1], prompt[-1] | {"content": f"{text}\n\n{prompt[-1]['content']}".lstrip()}]
+    filler = tokenizer.encode_text("".join(f"{x.messages[-1]['content']}\n\n" for x in others))
+    missing = max(0, tokens - len(tokenizer.encode(prompt.messages, tools=prompt.tools)))
+    return prompt.surrounded(tokenizer.decode(list(islice(cycle(filler), missing))).lstrip())
 
 
 def _paper_set(name: str, limit: int) -> Suite:
@@ -85,5 +92,5 @@ def _paper_set(name: str, limit: int) -> Suite:
         ]
     except KeyError as error:
         raise BlockdraftError(f"{source.address} no longer has {error}; use --prompts") from error
-    prompts = [[{"role": "user", "content": turns[0]}] for turns in chats]
+    prompts = [Conversation([{"role": "user", "content": turns[0]}]) for turns in chats]
     return Suite(name, prompts, [turns[1:] for turns in chats])

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from blockdraft.api.loading import Model
-from blockdraft.api.options import Options, build_request
+from blockdraft.api.options import Options
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
 from blockdraft.evaluation.bench.rows import pass_seconds
-from blockdraft.evaluation.bench.suites import lengthened, load_suites
+from blockdraft.evaluation.bench.suites import lengthened, load_suites, request_of
 from blockdraft.evaluation.doctor.probes import Probes, Result
 from blockdraft.evaluation.doctor.repairs import Repair, fitting_taps, reachable_layers, repairs
-from blockdraft.text.prompts.reader import Conversation
+from blockdraft.text.prompts.layouts import Conversation
 
 MAX_PROMPTS = 8
 _ANSWER_TOKENS = 96
@@ -86,7 +86,7 @@ class _Examination:
         self._layers = reachable_layers(checkpoint, model)
         validation = checkpoint.side.nested("validation")
         self._recorded = validation.number("tau") if "tau" in validation else None
-        self._control = load_suites((), (), MAX_PROMPTS)[0].prompts
+        self._control = load_suites((), (), MAX_PROMPTS)[0].conversations
         self._prompts, self._own = prompts or self._control, bool(prompts)
         self._anchors = MAX_PROMPTS * _ANSWER_TOKENS
 
@@ -119,7 +119,7 @@ class _Examination:
 
     def _answer(self, prompts: Sequence[Conversation], thinking: bool | None) -> Probes:
         options = Options(max_tokens=_ANSWER_TOKENS, thinking=thinking)
-        requests = [build_request(self._model, prompt, options) for prompt in prompts]
+        requests = [request_of(self._model, prompt, options) for prompt in prompts]
         probes = Probes.write(self._model, requests, self._layers, _ANSWERING_SECONDS)
         if not probes.items:
             raise BlockdraftError("the model ends every answer at once; give other --prompts")

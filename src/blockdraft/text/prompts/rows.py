@@ -1,117 +1,77 @@
-"""From a file, as people really save it, to numbered rows."""
+"""From a file, as people really save it, to rows."""
 
-import codecs
 import json
-import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from blockdraft.errors import BlockdraftError, first_line, require_extra
-from blockdraft.text.prompts.tables import column_name, is_tabbed_table, table_rows
+from blockdraft.text.encodings import open_text
+from blockdraft.text.prompts.layouts import PROMPT_FIELDS, SHARED_FIELDS, field_name
+from blockdraft.text.prompts.tables import table_rows
 
-logger = logging.getLogger(__name__)
-
-Rows = Iterator[tuple[int, Any]]  # Each with its line, or its place where lines mean nothing.
+Rows = Iterator[tuple[int, Any]]  # Each with its line, or 0 where lines mean nothing.
 
 _WRAPPERS = {"data", "prompts", "rows", "examples", "items", "records"}
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_BLANK = re.compile(r"[\s\ufeff\x1a]*")
+_CHUNK_CHARACTERS = 1 << 16
 
 
-def file_rows(path: Path, columns: Collection[str]) -> Rows:
-    """`columns` are the names that mark a table's header."""
-    suffix = path.suffix.lower()
-    try:
-        if suffix == ".parquet":
-            return _parquet_rows(path)
-        text = _decode(path, path.read_bytes())
-    except OSError as error:
-        raise BlockdraftError(f"cannot read {path} ({error.strerror}); check the path") from error
-    if suffix in (".csv", ".tsv"):
-        return table_rows(path, text, columns)
-    if suffix in (".json", ".jsonl", ".ndjson") or _is_json(text, suffix, columns):
-        return _json_rows(path, text, columns)
-    if is_tabbed_table(text, columns):
-        return table_rows(path, text, columns)
-    return ((n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+def file_rows(path: Path) -> Rows:
+    if (suffix := path.suffix.lower()) == ".parquet":
+        yield from _parquet_rows(path)
+        return
+    with open_text(path) as file:
+        is_bracketed = file.read(_CHUNK_CHARACTERS).lstrip().startswith(("{", "["))
+        file.seek(0)
+        if suffix in (".csv", ".tsv"):
+            yield from table_rows(path, file)
+        elif suffix in (".json", ".jsonl", ".ndjson") or (is_bracketed and suffix != ".txt"):
+            values = _json_values(path, file)
+            first = list(islice(values, 2))
+            listed = _listed_rows(first[0][1]) if len(first) == 1 else None
+            yield from chain(first, values) if listed is None else zip(repeat(0), listed)
+        else:
+            yield from ((n, line.strip()) for n, line in enumerate(file, 1) if line.strip())
 
 
-def _is_json(text: str, suffix: str, columns: Collection[str]) -> bool:
-    if suffix != ".txt":
-        return text.lstrip()[:1] in "{["
-    try:  # A prompt may well begin with a bracket, so it takes a whole row to tell.
-        first = json.loads(text.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict) and any(column_name(key) in columns for key in first)
-
-
-def _decode(path: Path, data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:4]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        # Windows' code page, unless some line is UTF-8 after all, or the file is not text.
-        text, line = data.decode("cp1252", "replace"), data.count(b"\n", 0, error.start) + 1
-        as_utf8 = data.decode("utf-8", "replace").split("\n")
-        if encoding or "\ufffd" in text or any(not (x.isascii() or "\ufffd" in x) for x in as_utf8):
-            raise BlockdraftError(
-                f"{path}, line {line}: the encoding is mixed or unknown; save the file as UTF-8"
-            ) from error
-        logger.warning(
-            "%s, line %d: not UTF-8, so it is read as Western European (Windows-1252); "
-            "save other alphabets as UTF-8",
-            *(path, line),
-        )
-    if "\0" in text:
-        raise BlockdraftError(f"{path} is not text; use JSONL, JSON, CSV, TSV, text or Parquet")
-    return re.sub(r"\r+\n?", lambda m: "\n" if m[0][-1] == "\n" else "\n" * len(m[0]), text)
-
-
-def _json_rows(path: Path, text: str, columns: Collection[str]) -> Rows:
-    """JSONL and JSON alike are a series of values, and a lone list or wrapper holds the rows."""
-    decoder, blank = json.JSONDecoder(), re.compile(r"[\s\ufeff\x1a]*")
-    values, position, line = [], 0, 1
-    while (start := blank.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", position, start)
+def _json_values(path: Path, file: TextIO) -> Rows:
+    """JSONL and JSON alike are a series of values."""
+    decoder, text, end, line = json.JSONDecoder(), "", 0, 1
+    while True:
+        start = _BLANK.match(text, end).end()  # type: ignore[union-attr]
+        line += text.count("\n", end, start)
         try:
-            value, position = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            if isinstance(error, json.JSONDecodeError) and path.suffix.lower() == ".json":
-                line = error.lineno
+            is_cut = getattr(error, "pos", -1) == len(text)  # Whole lines are read at a time.
+            if is_cut and (more := file.read(max(_CHUNK_CHARACTERS, 4 * (len(text) - start)))):
+                text, end = text[start:] + more + file.readline(), 0
+                continue
+            if start == len(text):
+                return
+            line += text.count("\n", start, getattr(error, "pos", 0)) * (path.suffix == ".json")
             cause = getattr(error, "msg", "nested too deeply, or a number too long")
             raise BlockdraftError(f"{path}, line {line}: not JSON ({cause}); mend it") from error
-        values.append((line, value))
-        line += text.count("\n", start, position)
-
-    only = values[0][1] if len(values) == 1 else None
-    if isinstance(only, dict) and ({*columns} - _WRAPPERS).isdisjoint(map(column_name, only)):
-        only = _unwrapped({column_name(key): value for key, value in only.items()})
-    if isinstance(only, list) and not any(map(_is_message, only)):
-        return enumerate(only, 1)
-    return iter(values)
+        yield line, value
+        line += text.count("\n", start, end)
 
 
-def _unwrapped(wrapper: dict[str, Any]) -> Any:
-    """Its rows, each with the system prompt that stands beside them."""
-    rows = next((value for key, value in wrapper.items() if key in _WRAPPERS), None)
-    if not isinstance(rows, list) or "system" not in wrapper or any(map(_is_message, rows)):
-        return rows
-    shared = {"system": wrapper["system"]}
-    return [shared | (row if isinstance(row, dict) else {"prompt": row}) for row in rows]
+def _listed_rows(value: Any) -> list[Any] | None:
+    """The rows in a file's only value: a list, or an object with a list and what they share."""
+    fields = {field_name(key): x for key, x in value.items()} if isinstance(value, dict) else {}
+    if (fields.keys() - _WRAPPERS).isdisjoint(PROMPT_FIELDS):
+        value = next((x for name, x in fields.items() if name in _WRAPPERS), value)
+    shared = {name: x for name, x in fields.items() if name in SHARED_FIELDS}
+    if not isinstance(value, list) or any(map(_is_message, value)):
+        return None
+    return [shared | (row if isinstance(row, dict) else {"prompt": row}) for row in value]
 
 
 def _is_message(value: Any) -> bool:
-    keys = set(map(column_name, value)) if isinstance(value, dict) else set()
+    keys = set(map(field_name, value)) if isinstance(value, dict) else set()
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
@@ -120,7 +80,8 @@ def _parquet_rows(path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
-        return enumerate(pyarrow.parquet.read_table(path).to_pylist(), 1)
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
+            yield from zip(repeat(0), batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise BlockdraftError(
             f"cannot read {path} ({first_line(error)}); check the file"
@@ -137,10 +98,10 @@ def hub_rows(name: str, file: str | None = None) -> Rows:
     repo, _, config = name.partition(":")
     try:
         if file:
-            with Path(hf_hub_download(repo, file, repo_type="dataset")).open("rb") as lines:
-                yield from enumerate(map(json.loads, lines), 1)
-            return
-        yield from enumerate(datasets.load_dataset(repo, config or None, split=split or "train"), 1)
+            yield from file_rows(Path(hf_hub_download(repo, file, repo_type="dataset")))
+        else:
+            rows = datasets.load_dataset(repo, config or None, split=split or "train")
+            yield from zip(repeat(0), rows)
     except Exception as error:  # The hub, the network and the formats each have their own.
         raise BlockdraftError(
             f"cannot load the data set {repo} ({first_line(error)}); check its name and split"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from blockdraft.api.loading import Model
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.reader import Conversation
+from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.tokenizer import Prompt
 from blockdraft.training.data.answering import answer, concurrency_of
 from blockdraft.training.data.corpus import Corpus
 from blockdraft.training.processes import Processes
@@ -55,9 +57,9 @@ class PromptSource:
         is_ours = self._recipe.answerer(number, self._processes.size) == self._processes.rank
         return is_ours and number not in self._corpus
 
-    def _encode(self, prompt: Conversation | str) -> list[int]:
+    def _encode(self, prompt: Prompt, tools: list[dict[str, Any]] | None = None) -> list[int]:
         try:
-            return self._model.tokenizer.encode(prompt, thinking=self._model.thinking)
+            return self._model.tokenizer.encode(prompt, thinking=self._model.thinking, tools=tools)
         except BlockdraftError:
             return []
 
@@ -65,7 +67,8 @@ class PromptSource:
         order = np.random.default_rng(self._recipe.seed).permutation(len(self._prompts))
         for number, index in enumerate(order[: self._recipe.answers or None]):
             if self._is_due(number):
-                yield number, self._encode(self._prompts[index])
+                prompt = self._prompts[index]
+                yield number, self._encode(prompt.messages, prompt.tools)
 
     def _invented(self, is_over: Callable[[], bool]) -> Iterator[tuple[int, list[int]]]:
         """Sampled from an open user turn, or from the start of a document."""

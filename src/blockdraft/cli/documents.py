@@ -1,0 +1,63 @@
+"""Text that goes before a question: named files, and what is piped in."""
+
+import io
+import os
+import select
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from blockdraft.cli.terminal import note
+from blockdraft.errors import BlockdraftError
+from blockdraft.text.encodings import decode, open_text
+
+STDIN = "-"
+_PATIENCE_SECONDS = 3
+
+
+def joined(*texts: str | None) -> str:
+    """As paragraphs. The last keeps its end, which the model may have to continue."""
+    *earlier, last = [text for text in texts if text] or [""]
+    return "".join(text.rstrip("\r\n") + "\n\n" for text in earlier) + last
+
+
+def read_document(name: str) -> str:
+    if name == STDIN:
+        return decode(sys.stdin.buffer.read(), "standard input") if sys.stdin else ""
+    with open_text(Path(name).expanduser()) as file:
+        return file.read()
+
+
+class PipedText:
+    """Standard input may be a pipe that was only inherited, and never speaks or closes."""
+
+    def __init__(self, *, awaited: bool, read_elsewhere: Sequence[str]) -> None:
+        """`read_elsewhere` are the command's files, of which one may be standard input."""
+        self.text, self._is_silent = "", False
+        if not _is_redirected() or any(map(_is_stdin, read_elsewhere)):
+            return
+        if awaited or select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+            self.text = read_document(STDIN)
+        else:
+            self._is_silent = True
+            note("standard input is silent, so it is left out; `--file -` waits for it")
+
+    def check_none_came_late(self) -> None:
+        if self._is_silent and select.select([sys.stdin], [], [], 0)[0] and sys.stdin.read(1):
+            raise BlockdraftError(
+                "text came on standard input too late for the model to see it; add `--file -`"
+            )
+
+
+def _is_redirected() -> bool:
+    try:
+        return bool(sys.stdin) and not os.isatty(sys.stdin.fileno())
+    except io.UnsupportedOperation:
+        return False
+
+
+def _is_stdin(name: str) -> bool:
+    path = Path(name)
+    return name == STDIN or (
+        path.exists() and os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()))
+    )

@@ -1,0 +1,88 @@
+"""What a user gives to a command reaches the model."""
+
+import json
+import os
+import sys
+import threading
+
+import pytest
+
+from blockdraft.cli import documents
+from blockdraft.engine.loop import Engine
+
+TOOLS = [{"type": "function", "function": {"name": "look_outside"}}]
+
+
+@pytest.fixture
+def seen(model, monkeypatch):
+    """The prompts that the model gets, as text."""
+    prompts, submit = [], Engine.submit
+
+    def spy(engine, request, *more, **named):
+        prompts.append(model.tokenizer.decode(request.prompt))
+        return submit(engine, request, *more, **named)
+
+    monkeypatch.setattr(Engine, "submit", spy)
+    return prompts
+
+
+@pytest.fixture
+def generate(cli, folder):
+    return lambda *more: cli("generate", "--model", folder, "--max-tokens", 2, *more)
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    outlet, inlet = os.pipe()
+    with open(outlet) as stdin, open(inlet, "wb", buffering=0) as writer:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdin", stdin)
+        yield writer
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_files_and_piped_text_go_before_the_question(generate, seen, pipe, encoding, tmp_path):
+    (tmp_path / "a.md").write_text("Named é\r\n", encoding)
+    pipe.write("Piped é\n".encode(encoding))
+    pipe.close()
+    assert generate("Why?", "--file", tmp_path / "a.md")[0] == 0
+    assert "user\nNamed é\n\nPiped é\n\nWhy?<|end|>" in seen[0]
+
+
+def test_an_idle_pipe_is_not_waited_for(generate, seen, pipe, monkeypatch):
+    monkeypatch.setattr(documents, "_PATIENCE_SECONDS", 0)
+    status, _, notes = generate("Why?")
+    assert status == 0 and "user\nWhy?<|end|>" in seen[0] and "--file -" in notes
+
+
+def test_text_that_comes_late_is_an_error(generate, pipe, monkeypatch):
+    monkeypatch.setattr(documents, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(documents, "note", lambda _: pipe.write(b"Late"))
+    status, _, notes = generate("Why?")
+    assert status == 1 and "too late" in notes
+
+
+@pytest.mark.parametrize("arguments", [[], ["Why?", "--file", "-"]])
+def test_a_slow_pipe_is_awaited_if_it_is_needed(generate, seen, pipe, arguments, monkeypatch):
+    monkeypatch.setattr(documents, "_PATIENCE_SECONDS", 0)
+    threading.Timer(0.1, lambda: (pipe.write(b"Slow"), pipe.close())).start()
+    assert generate(*arguments)[0] == 0 and seen[0].count("Slow") == 1
+
+
+def test_prompts_may_come_from_standard_input(generate, seen, pipe):
+    pipe.write(b"One\nTwo\n")
+    pipe.close()
+    assert generate("--prompts", f"/dev/fd/{sys.stdin.fileno()}")[0] == 0
+    assert "user\nOne<|end|>" in seen[-2] and "user\nTwo<|end|>" in seen[-1]
+
+
+@pytest.mark.parametrize("command", ["generate", "bench", "train"])
+def test_a_rows_tools_reach_the_model(command, cli, train, folder, seen, tmp_path):
+    rows = (json.dumps({"prompt": f"Cold in {n}?", "tools": TOOLS}) for n in range(40))
+    (path := tmp_path / "tools.jsonl").write_text("\n".join(rows))
+    if command == "train":
+        status, _, _ = cli(*(path if "prompts.txt" in str(x) else x for x in train.arguments("a")))
+    else:
+        limit = ["--limit", 2] * (command == "bench")
+        status, _, _ = cli(command, "--model", folder, "--prompts", path, "--max-tokens", 4, *limit)
+    asked = [prompt for prompt in seen if "Cold in" in prompt]
+    assert status == 0 and asked and all("look_outside" in prompt for prompt in asked)
