@@ -240,6 +240,7 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.jsonl", b"", "no prompts"),
         ("a.json", b'[\n"one",\n"two" "three"]', "line 3: not JSON"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\0", "not text"),
+        ("a.txt", b"Why is it?\0\n", "not text"),
         ("a.csv", b"prompt,prompt\na,b\n", "two fields are named prompt"),
         ("a.jsonl", b'{"prompt": "a", "Prompt": "b"}', "two fields are named prompt"),
         ("a.jsonl", b'{"instruction": "What is this?", "images": ["a.png"]}', "only text"),

@@ -15,7 +15,7 @@ from blockdraft.errors import BlockdraftError
 logger = logging.getLogger(__name__)
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # The first that fits is taken.
-_UNMARKED = ["utf_16_le", "utf_16_be"]  # Anything fits these, but only their text has zero bytes.
+_UNMARKED = ["utf_16_le", "utf_16_be"]  # Anything fits these, so it takes an early zero byte.
 _SAMPLE_BYTES = 1 << 23
 
 
@@ -48,7 +48,7 @@ def _encoding(data: bytes, name: object) -> str:
     from charset_normalizer import from_bytes
 
     # Prompts may look like noise, so the library's measure of oddness is left out of the choice.
-    allowed = _ENCODINGS + _UNMARKED * (b"\0" in data)
+    allowed = _ENCODINGS + _UNMARKED * (b"\0" in data[:4])
     fits = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
     best = min(
         (fit for fit in fits if "\0" not in str(fit)),
