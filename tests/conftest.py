@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from blockdraft.api.loading import Model, Placement
 from blockdraft.cli import run
+from blockdraft.engine.loop import Engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -52,6 +53,19 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return command
+
+
+@pytest.fixture
+def seen(model, monkeypatch):
+    """The prompts that the model gets, as text."""
+    prompts, submit = [], Engine.submit
+
+    def spy(engine, request, *more, **named):
+        prompts.append(model.tokenizer.decode(request.prompt))
+        return submit(engine, request, *more, **named)
+
+    monkeypatch.setattr(Engine, "submit", spy)
+    return prompts
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import http.server
+import importlib.metadata
 import io
 import json
 import os
@@ -88,6 +89,10 @@ def test_other_commands_refuse_before_they_load_a_model(cli, arguments, cause):
         (["Hi", "--model", "not a/hub/id"], "neither a folder nor a hub id"),
         (["Hi", "--file", "nowhere.md"], "cannot read"),
         (["--prompts", "nowhere.txt"], "cannot read"),
+        (["Hi", "--out", "unused.jsonl"], "--prompts"),
+        (["Hi", "--raw", "--system", "Be brief"], "drop --system"),
+        (["Hi", "--json-schema", "{"], "not JSON"),
+        (["Hi", "--json-schema", "nowhere.json"], "cannot read"),
         (["Hi", "--colour"], "--colour"),
     ],
 )
@@ -189,12 +194,5 @@ def test_text_cannot_drive_a_terminal():
     assert terminal.getvalue() == "\\x1b[2Jé\\x07\n"
 
 
-def test_chat_keeps_its_history_until_cleared(cli, folder, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nHi\n" + "x" * 600 + "\n/clear\nHi\n"))
-    monkeypatch.setattr(
-        "blockdraft.cli.chat.write", lambda text: print(text.encode() if text != "\n" else "|")
-    )
-    status, out, notes = cli("chat", "--model", folder, "--drafter", "none", "--max-tokens", 12)
-    first, second, third, _ = out.split("|\n")
-    assert status == 0 and first == third != second
-    assert notes.count("tokens/s") == 3 and "or /clear" in notes
+def test_the_version_is_the_packages(cli):
+    assert cli("--version")[:2] == (0, f"blockdraft {importlib.metadata.version('blockdraft')}\n")

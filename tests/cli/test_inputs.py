@@ -8,22 +8,8 @@ import threading
 import pytest
 
 from blockdraft.cli import documents
-from blockdraft.engine.loop import Engine
 
 TOOLS = [{"type": "function", "function": {"name": "look_outside"}}]
-
-
-@pytest.fixture
-def seen(model, monkeypatch):
-    """The prompts that the model gets, as text."""
-    prompts, submit = [], Engine.submit
-
-    def spy(engine, request, *more, **named):
-        prompts.append(model.tokenizer.decode(request.prompt))
-        return submit(engine, request, *more, **named)
-
-    monkeypatch.setattr(Engine, "submit", spy)
-    return prompts
 
 
 @pytest.fixture
@@ -86,3 +72,21 @@ def test_a_rows_tools_reach_the_model(command, cli, train, folder, seen, tmp_pat
         status, _, _ = cli(command, "--model", folder, "--prompts", path, "--max-tokens", 4, *limit)
     asked = [prompt for prompt in seen if "Cold in" in prompt]
     assert status == 0 and asked and all("look_outside" in prompt for prompt in asked)
+
+
+def test_an_instruction_and_a_system_prompt_reach_every_row(generate, seen, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,system\nOne,\nTwo,Be kind\n")
+    generate("Translate", "--prompts", tmp_path / "a.csv", "--system", "Be brief")
+    assert "system\nBe brief<|end|><|start|>user\nTranslate\n\nOne<|end|>" in seen[-2]
+    assert "system\nBe brief\n\nBe kind<|end|><|start|>user\nTranslate\n\nTwo<|end|>" in seen[-1]
+    generate("Hi", "--system", "Be brief")
+    assert "system\nBe brief<|end|><|start|>user\nHi<|end|>" in seen[-1]
+
+
+def test_a_schema_is_given_as_text_or_as_a_file(generate, tmp_path):
+    (tmp_path / "schema.json").write_text(schema := '{"enum": ["yes", "no"]}')
+    for given in (schema, tmp_path / "schema.json"):
+        assert json.loads(generate("Hi", "--json-schema", given, "--max-tokens", 30)[1]) in (
+            "yes",
+            "no",
+        )

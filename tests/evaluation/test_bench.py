@@ -70,7 +70,7 @@ def test_every_mode_is_reported_with_the_cost_of_rows(bench):
 
 def test_a_log_shows_how_far_a_long_run_has_come(bench, monkeypatch):
     assert "measured" not in bench("--limit", 1)[2]
-    monkeypatch.setattr("blockdraft.cli.bench._LOG_INTERVAL", 0)
+    monkeypatch.setattr("blockdraft.cli.terminal._LOG_INTERVAL", 0)
     notes = bench("--sweep", "concurrency=3")[2]
     assert "measured 1 of 6 prompts" in notes and "measured 6 of 6 prompts" in notes
 

@@ -84,10 +84,16 @@ class Generator:
         self._progress: dict[Job, _Progress] = {}
 
     def submit(
-        self, request: Request, listener: Listener, stop: Sequence[str] = (), *, raw: bool = False
+        self,
+        request: Request,
+        listener: Listener,
+        stop: Sequence[str] = (),
+        *,
+        raw: bool = False,
+        prefixes: PrefixCache | None = None,
     ) -> Job:
         started, tokenizer = time.perf_counter(), self.model.tokenizer
-        job = self.engine.submit(request)
+        job = self.engine.submit(request, prefixes)
         context = request.prompt[-1:] if raw or not tokenizer.template_source else ()
         self._progress[job] = _Progress(listener, TextStream(tokenizer, stop, context), started)
         return job

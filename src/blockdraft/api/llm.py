@@ -1,16 +1,19 @@
 """The library's front door: text in, text out."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, Unpack
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar, Unpack
 
+from blockdraft.api.batch import Batch, Task
+from blockdraft.api.driver import Driver
 from blockdraft.api.generation import Chunk, Completion, Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Name, Placement
-from blockdraft.api.options import Options, build_request, stop_strings
-from blockdraft.engine.request import Job, Request
+from blockdraft.api.options import Options, build_request, prompt_tokens, stop_strings
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.tokenizer import Prompt
+
+Prompts = Iterable[Prompt | Mapping[str, Any]]
+T = TypeVar("T")
 
 
 class LLM:
@@ -52,11 +55,16 @@ class LLM:
         placement = Placement(backend, device, threads, compile, quantize)
         self._model = Model.load(model, placement, tokenizer)
         proposer = self._model.proposer(drafter, lookup=lookup, paper=paper)
-        self._generator = Generator(self._model, proposer, prefix_cache_mb << 20)
-        # Whichever thread needs tokens steps the engine, first doing what the others have asked.
-        self._errands: deque[Callable[[], None]] = deque()
-        self._turn = threading.Condition()
-        self._stepping = False
+        self._driver = Driver(Generator(self._model, proposer, prefix_cache_mb << 20))
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._model.target.max_positions
+
+    def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
+        """The length of a prompt as the model would get it, chat template included."""
+        return len(prompt_tokens(self._model, prompt, options))
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Answer a string or a list of messages. docs/usage.md lists the options."""
@@ -66,47 +74,59 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
         """Like `generate`, a chunk at a time. Leaving the loop early cancels the request."""
+        return self._chunks(self._task(prompt, options))
+
+    def generate_batch(self, prompts: Prompts, **options: Unpack[Options]) -> list[Completion]:
+        """Answer many prompts, each as `generate` would, but sooner.
+
+        They share passes of the model, and a start that neighbours have in common is computed
+        once. An item may also be a dictionary of a `prompt` and options of its own. All are
+        checked before any is answered.
+        """
+        tasks = list(_unless_failed(self._tasks(prompts, options)))
+        return list(_unless_failed(Batch(self._driver, self._model.target).run(tasks)))
+
+    def stream_batch(
+        self, prompts: Prompts, **options: Unpack[Options]
+    ) -> Iterator[Completion | BlockdraftError]:
+        """Like `generate_batch`, an answer at a time and in order, drawing prompts as needed.
+
+        A prompt that fails gives its error in place of an answer, and the others go on.
+        """
+        return Batch(self._driver, self._model.target).run(self._tasks(prompts, options))
+
+    def _task(self, prompt: Prompt, options: Options) -> Task:
         request = build_request(self._model, prompt, options)
-        return self._chunks(request, stop_strings(options), bool(options.get("raw")))
+        return Task(request, {"stop": stop_strings(options), "raw": bool(options.get("raw"))})
 
-    def _chunks(self, request: Request, stop: list[str], raw: bool) -> Iterator[Chunk]:
-        generator, results, jobs = self._generator, deque[Chunk | Exception](), list[Job]()
-
-        def submit() -> None:
+    def _tasks(self, prompts: Prompts, options: Options) -> Iterator[Task | BlockdraftError]:
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise BlockdraftError("a batch is a list of prompts; give one prompt to generate")
+        for item in prompts:
+            own: Any = dict(item) if isinstance(item, Mapping) else {"prompt": item}
             try:
-                jobs.append(generator.submit(request, results.append, stop, raw=raw))
-            except Exception as error:
-                results.append(error)
+                yield self._task(own.pop("prompt", None), options | own)
+            except BlockdraftError as error:
+                yield error
 
-        def cancel() -> None:
-            for job in jobs:
-                generator.cancel(job)
-
-        self._errands.append(submit)
+    def _chunks(self, task: Task) -> Iterator[Chunk]:
+        results = deque[Chunk | Exception]()
+        cancel = self._driver.submit(task.request, results.append, **task.settings)
         try:
             while True:
-                while not results:
-                    self._step_unless(results)
+                self._driver.run_until(lambda: results)
                 if isinstance(result := results.popleft(), Exception):
                     raise result
                 yield result
                 if result.completion:
                     return
         except BaseException:
-            self._errands.append(cancel)  # The garbage collector may bring us here in mid-step.
+            cancel()  # The garbage collector may bring us here in mid-step.
             raise
 
-    def _step_unless(self, results: deque[Chunk | Exception]) -> None:
-        with self._turn:
-            self._turn.wait_for(lambda: results or not self._stepping)
-            if results:
-                return
-            self._stepping = True
-        try:
-            while self._errands:
-                self._errands.popleft()()
-            self._generator.step()
-        finally:
-            with self._turn:
-                self._stepping = False
-                self._turn.notify_all()
+
+def _unless_failed(results: Iterable[T | BlockdraftError]) -> Iterator[T]:
+    for index, result in enumerate(results):
+        if isinstance(result, BlockdraftError):
+            raise BlockdraftError(f"prompts[{index}]: {result}") from result
+        yield result

@@ -51,11 +51,15 @@ def stop_strings(options: Options) -> list[str]:
     return stops
 
 
-def encode_prompt(model: Model, prompt: Prompt, options: Options) -> list[int]:
+def prompt_tokens(model: Model, prompt: Prompt, options: Options) -> list[int]:
     given = _given(options)
     raw = bool(given.get("raw"))
     thinking = given.get("thinking", None if raw else model.thinking)
-    tokens = model.tokenizer.encode(prompt, raw=raw, thinking=thinking, tools=given.get("tools"))
+    return model.tokenizer.encode(prompt, raw=raw, thinking=thinking, tools=given.get("tools"))
+
+
+def encode_prompt(model: Model, prompt: Prompt, options: Options) -> list[int]:
+    tokens = prompt_tokens(model, prompt, options)
     check_prompt(model.target, tokens)
     return tokens
 

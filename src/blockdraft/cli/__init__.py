@@ -1,11 +1,12 @@
 """The `blockdraft` command. Results go to stdout, and all else to stderr."""
 
 import logging
+from typing import Annotated
 
 import typer
 
 from blockdraft.cli import bench, chat, doctor, export, generate, serve, train
-from blockdraft.cli.terminal import NoteHandler, note
+from blockdraft.cli.terminal import NoteHandler, note, write
 from blockdraft.errors import BlockdraftError
 
 app = typer.Typer(
@@ -19,6 +20,23 @@ for command in (
     *(export.export, bench.bench, doctor.doctor),
 ):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        write(f"blockdraft {version('blockdraft')}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def run(arguments: list[str]) -> int:

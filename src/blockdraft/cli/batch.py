@@ -1,25 +1,136 @@
-"""The rows of `generate --prompts`."""
+"""`generate --prompts`: rows in, and their answers out in the same order."""
 
+import hashlib
+import heapq
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import tee
+from typing import IO, Any, NamedTuple
 
+from blockdraft.api.generation import Completion
+from blockdraft.api.llm import LLM
+from blockdraft.api.options import Options
+from blockdraft.cli.flags import ModelFlags
+from blockdraft.cli.results import Results
+from blockdraft.cli.terminal import counting, fields_of, note, speed_line, write
+from blockdraft.errors import BlockdraftError
 from blockdraft.text.prompts.layouts import Conversation
-from blockdraft.text.prompts.reader import Row, read_rows
+from blockdraft.text.prompts.reader import read_rows
+
+_CHECKED_ROWS = 100
+_NAMED_FAILURES = 10
+
+
+class _Row(NamedTuple):
+    number: int
+    prompt: dict[str, Any]  # As `LLM.stream_batch` takes it.
+    columns: dict[str, Any]
+
+    def record(self, completion: Completion, **more: str) -> dict[str, Any]:
+        """A column whose name is taken, such as `text`, comes back as `input_text`."""
+        ours = fields_of(completion) | more
+        record: dict[str, Any] = {"row": self.number}
+        for name, value in self.columns.items():
+            while name in ours or name in record:
+                name = f"input_{name}"
+            record[name] = value
+        return record | ours
+
+
+class Rows:
+    """All are checked first, and then wait on disk. They are numbered from 1, across the files."""
+
+    def __init__(
+        self, spool: IO[str], files: Sequence[str], frame: Callable[[Conversation], Conversation]
+    ) -> None:
+        self._spool, self._frame, self.count = spool, frame, 0
+        for file in files:
+            for conversation, columns in read_rows(file, skip_unusable=False):
+                row = conversation.messages, conversation.tools, columns
+                spool.write(json.dumps(row, default=str) + "\n")
+                self.count += 1
+
+    def __iter__(self) -> Iterator[_Row]:
+        return (self._row(*line) for line in self._lines())
+
+    def longest(self, count: int) -> list[_Row]:
+        lines = heapq.nlargest(count, self._lines(), key=lambda line: len(line[1]))
+        return [self._row(*line) for line in sorted(lines)]
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        self._spool.seek(0)
+        return enumerate(self._spool, 1)
+
+    def _row(self, number: int, line: str) -> _Row:
+        messages, tools, columns = json.loads(line)
+        asked = self._frame(Conversation(messages, tools))
+        return _Row(number, {"prompt": asked.messages, "tools": asked.tools}, columns)
 
 
 @contextmanager
-def spooled(files: Sequence[str]) -> Iterator[tuple[int, Iterator[Row]]]:
-    """The count of the rows, and the rows. All are checked first, and wait on disk."""
+def open_rows(
+    files: Sequence[str], frame: Callable[[Conversation], Conversation]
+) -> Iterator[Rows]:
+    """`frame` adds what every row shares."""
     with tempfile.TemporaryFile("w+") as spool:
-        count = 0
-        for file in files:
-            for conversation, columns in read_rows(file, skip_unusable=False):
-                print(
-                    json.dumps([conversation.messages, conversation.tools, columns], default=str),
-                    file=spool,
-                )
-                count += 1
-        spool.seek(0)
-        yield count, (Row(Conversation(*row[:2]), row[2]) for row in map(json.loads, spool))
+        yield Rows(spool, files, frame)
+
+
+def print_answers(rows: Rows, llm: LLM, options: Options, as_json: bool) -> None:
+    """A row that fails ends the command, since a gap would shift every later answer."""
+    for row in rows.longest(_CHECKED_ROWS):  # Those likeliest to fail do so before any is answered.
+        try:
+            llm.stream(**row.prompt, **options)
+        except BlockdraftError as error:
+            raise BlockdraftError(f"row {row.number}: {error}") from error
+    for row, result in _answered(rows, llm, options):
+        if isinstance(result, BlockdraftError):
+            raise BlockdraftError(f"row {row.number}: {result}") from result
+        write((json.dumps(row.record(result)) if as_json else result.text) + "\n")
+        note(f"row {row.number} of {rows.count}: {speed_line(result)}")
+
+
+def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Results) -> None:
+    """Rows that `results` has are skipped. Those that fail stay out, to be tried next time."""
+    given = {name: value for name, value in options.items() if value is not None}
+
+    def digest(row: _Row) -> str:
+        request = [source.model, source.quantize, given, row.prompt, row.columns]
+        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
+
+    done = results.requests
+    matching = {
+        x.number for x in (rows if done else ()) if x.number in done and done[x.number] == digest(x)
+    }
+    if others := done.keys() - matching:
+        raise BlockdraftError(
+            f"{results.path} answers row {min(others)} for another prompt, model or setting; "
+            "repeat the command as it was, or choose a new --out"
+        )
+    if done:
+        note(f"{results.path} already has {len(done)} of the {rows.count} rows")
+    if len(done) == rows.count:
+        return
+
+    llm, failed, cut = source.llm(), 0, 0
+    with counting("answered", "rows", rows.count, len(done)) as advance:
+        for row, result in _answered((x for x in rows if x.number not in done), llm, options):
+            if isinstance(result, Completion):
+                results.add(row.record(result, request=digest(row)))
+                cut += result.finish_reason == "length"
+            elif (failed := failed + 1) <= _NAMED_FAILURES:
+                note(f"row {row.number}: {result}")
+            advance(1)
+    summary = f"wrote {rows.count - len(done) - failed} answers to {results.path}"
+    note(summary + f", {cut} of them cut at the length limit" * bool(cut))
+    if failed:
+        raise BlockdraftError(f"{failed} rows have no answer; mend them and repeat the command")
+
+
+def _answered(
+    rows: Iterable[_Row], llm: LLM, options: Options
+) -> Iterator[tuple[_Row, Completion | BlockdraftError]]:
+    asked, answered = tee(rows)
+    return zip(answered, llm.stream_batch((row.prompt for row in asked), **options), strict=True)

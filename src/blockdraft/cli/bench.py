@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ from typer import Option
 
 from blockdraft.api.loading import Model
 from blockdraft.cli.flags import JsonFlag, ModelFlags, PromptFiles, SamplingFlags, connect, grouped
-from blockdraft.cli.terminal import inert, note, progress_bars, write
+from blockdraft.cli.terminal import counting, inert, note, write
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.errors import BlockdraftError, require_extra
 from blockdraft.evaluation.bench.benchmark import MEAN, Benchmark, read_sweep
@@ -25,7 +24,6 @@ from blockdraft.files import write_text
 _MAX_TOKENS = 256
 _EXTRA_MODES = ("lookup", "paper", "drafter")
 _SERVER = "server"
-_LOG_INTERVAL = 60.0  # Seconds. A log file shows no progress bar.
 
 
 @grouped
@@ -69,7 +67,9 @@ def bench(
     modes = _modes(model, source, also or ())
     modes |= {_SERVER: remote(model, endpoint)} if endpoint else {}
 
-    report = _run(Benchmark(model, modes, suites, options, points))
+    benchmark = Benchmark(model, modes, suites, options, points)
+    with counting("measured", "prompts", benchmark.size) as advance:
+        report = benchmark.run(advance)
     if as_json:
         write(json.dumps(report) + "\n")
     else:
@@ -89,21 +89,6 @@ def _modes(model: Model, source: ModelFlags, also: Sequence[str]) -> dict[str, M
     name = "paper" if source.paper else "drafter" if source.no_lookup else "default"
     proposers[name] = source.proposer(model)
     return {name: local(model, proposer) for name, proposer in proposers.items()}
-
-
-def _run(benchmark: Benchmark) -> dict[str, Any]:
-    with progress_bars() as progress:
-        task = progress.add_task("Measuring", total=benchmark.size, status="")
-        logged = time.monotonic()
-
-        def advance(prompts: int) -> None:
-            nonlocal logged
-            progress.advance(task, prompts)
-            if progress.disable and time.monotonic() - logged >= _LOG_INTERVAL:
-                note(f"measured {progress.tasks[0].completed:.0f} of {benchmark.size} prompts")
-                logged = time.monotonic()
-
-        return benchmark.run(advance)
 
 
 def _judge(report: dict[str, Any], *, native: bool) -> None:

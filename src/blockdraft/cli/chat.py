@@ -1,6 +1,5 @@
 """`blockdraft chat`"""
 
-import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -9,72 +8,132 @@ import typer
 from typer import Option
 
 from blockdraft.api.generation import Chunk
-from blockdraft.cli.flags import ModelFlags, SamplingFlags, grouped
+from blockdraft.api.llm import LLM
+from blockdraft.api.options import DEFAULT_MAX_TOKENS, Options
+from blockdraft.cli.documents import STDIN, joined, read_document
+from blockdraft.cli.flags import ModelFlags, SamplingFlags, SystemFlag, grouped
 from blockdraft.cli.terminal import inert, note, speed_line, write
 from blockdraft.errors import BlockdraftError
+from blockdraft.text.prompts.layouts import Message
 
 _COLOURS = {"drafter": "green", "lookup": "cyan", "target": None}
 _PREFIX_CACHE_MB = 4096  # A cap: each turn replaces the one before.
+_HELP = """\
+/file PATH   send a text file with your next message
+/clear       start over
+/bye         leave, as Ctrl-D does
+Ctrl-C       stop an answer
+Alt-Enter    begin a new line; a pasted block is one message too
+Up, Ctrl-R   recall or search what you sent before"""
 
 
 @grouped
 def chat(
     sampling: SamplingFlags,
     source: ModelFlags,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    system: SystemFlag = None,
     show_drafts: Annotated[
         bool, Option("--show-drafts", help="Colour each token by who first guessed it.")
     ] = False,
 ) -> None:
     """Talk with a model in the terminal."""
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` line editing and history)
-
     options = sampling.options()
-    llm = source.llm(_PREFIX_CACHE_MB)
-    opening = [{"role": "system", "content": system}] if system else []
-    messages = list(opening)
-    note("Ctrl-C stops an answer, /clear starts over, and Ctrl-D leaves.")
+    talk = _Chat(source.llm(_PREFIX_CACHE_MB), options, system, show_drafts)
+    note("/help lists the commands, and /bye leaves.")
     if show_drafts:
         typer.echo("  ".join(typer.style(n, fg=c) for n, c in _COLOURS.items()), err=True)
-    for line in _lines():
-        if line.strip() == "/clear":
-            messages = list(opening)
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
+    for entry in _entries():
         try:
-            answer = _show(llm.stream(asked, **options), show_drafts)
+            match entry.strip().split(maxsplit=1):
+                case []:
+                    pass
+                case ["/bye" | "/exit" | "/quit"]:
+                    return
+                case ["/help" | "/?"]:
+                    note(_HELP)
+                case ["/clear"]:
+                    talk.clear()
+                case ["/file", *name]:
+                    talk.attach("".join(name).strip("'\""))
+                case _:  # Models have commands of their own, such as /no_think.
+                    talk.answer(entry)
         except BlockdraftError as error:
-            note(f"error: {error}" + ", or /clear" * (messages != opening))
-        else:
-            messages = [*asked, {"role": "assistant", "content": answer}]
+            note(f"error: {error}")
+        except KeyboardInterrupt:
+            note("\nstopped")
 
 
-def _lines() -> Iterator[str]:
+class _Chat:
+    def __init__(self, llm: LLM, options: Options, system: str | None, coloured: bool) -> None:
+        self._llm, self._options, self._coloured = llm, options, coloured
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._history: list[Message] = []  # Questions and answers, by turns.
+        self._attached: list[str] = []
+
+    def clear(self) -> None:
+        self._history, self._attached = [], []
+
+    def attach(self, name: str) -> None:
+        if name in ("", STDIN):
+            raise BlockdraftError("/file needs a path; type one after it")
+        self._attached.append(text := read_document(name))
+        note(f"{name} ({len(text):,} characters) goes with your next message")
+
+    def answer(self, text: str) -> None:
+        question = {"role": "user", "content": joined(*self._attached, text)}
+        self._attached = []
+        kept = self._fitting([*self._history, question])
+        stream = self._llm.stream([*self._opening, *kept], **self._options)
+        if dropped := (len(self._history) + 1 - len(kept)) // 2:
+            oldest = "oldest turn is" if dropped == 1 else f"{dropped} oldest turns are"
+            note(f"the context is full, so the {oldest} forgotten")
+        self._history = [*kept, {"role": "assistant", "content": self._show(stream)}]
+
+    def _fitting(self, messages: list[Message]) -> list[Message]:
+        """The newest, with room for an answer. Each cut has the model read the rest again."""
+        context = self._llm.context_length
+        limit = context - min(self._options.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4)
+        while len(messages) > 1 and self._tokens(messages) > limit:
+            messages, limit = messages[2:], min(limit, context * 2 // 3)
+        return messages
+
+    def _tokens(self, messages: list[Message]) -> int:
+        return self._llm.count_tokens([*self._opening, *messages], **self._options)
+
+    def _show(self, stream: Iterator[Chunk]) -> str:
+        """Print an answer as it comes, and return as much as there was."""
+        text = ""
+        try:
+            for chunk in stream:
+                text += chunk.text
+                if self._coloured:
+                    for piece, origin in zip(chunk.pieces, chunk.sources, strict=True):
+                        typer.secho(inert(piece), fg=_COLOURS[origin], nl=False, color=True)
+                else:
+                    write(chunk.text)
+                if chunk.completion:
+                    write("\n")
+                    note(speed_line(chunk.completion))
+        except KeyboardInterrupt:
+            note("\nstopped")
+        return text
+
+
+def _entries() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
     while True:
         try:
-            if (line := input("> " if sys.stdin.isatty() else "")).strip():
-                yield line
+            yield session.prompt()
         except KeyboardInterrupt:
-            note("")
+            continue
         except EOFError:
             return
-
-
-def _show(stream: Iterator[Chunk], coloured: bool) -> str:
-    """Print an answer as it comes, and return as much as there was."""
-    text = ""
-    try:
-        for chunk in stream:
-            text += chunk.text
-            if coloured:
-                for piece, origin in zip(chunk.pieces, chunk.sources, strict=True):
-                    typer.secho(inert(piece), fg=_COLOURS[origin], nl=False, color=True)
-            else:
-                write(chunk.text)
-            if chunk.completion:
-                write("\n")
-                note(speed_line(chunk.completion))
-    except KeyboardInterrupt:
-        note("\nstopped")
-    return text

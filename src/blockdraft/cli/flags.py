@@ -22,6 +22,7 @@ PromptFiles = Annotated[
     Option("--prompts", metavar="FILE", help="A file of prompts; may be given several times."),
 ]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+SystemFlag = Annotated[str | None, Option(help="A system prompt.")]
 ThinkingFlag = Annotated[bool | None, Option(help="For models that can think first.")]
 
 

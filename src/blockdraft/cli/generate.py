@@ -2,53 +2,92 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from blockdraft.api.generation import Chunk
-from blockdraft.api.options import Options
-from blockdraft.cli.batch import spooled
+from blockdraft.cli.batch import open_rows, print_answers, save_answers
 from blockdraft.cli.documents import PipedText, joined, read_document
-from blockdraft.cli.flags import ModelFlags, PromptFiles, SamplingFlags, grouped
-from blockdraft.cli.terminal import note, speed_line, write
-from blockdraft.errors import BlockdraftError
+from blockdraft.cli.flags import ModelFlags, PromptFiles, SamplingFlags, SystemFlag, grouped
+from blockdraft.cli.results import open_results
+from blockdraft.cli.terminal import fields_of, note, speed_line, write
+from blockdraft.errors import BlockdraftError, first_line
+from blockdraft.text.prompts.layouts import Conversation
 
 
 @grouped
 def generate(
     sampling: SamplingFlags,
     source: ModelFlags,
-    prompt: Annotated[str | None, Argument(help="It follows any text that is piped in.")] = None,
+    prompt: Annotated[
+        str | None,
+        Argument(help="It follows any piped text. With --prompts, it goes before each row."),
+    ] = None,
+    system: SystemFlag = None,
     documents: Annotated[
         list[str] | None,
         Option("--file", metavar="FILE", help="Put this text before the prompt; - is stdin."),
     ] = None,
     files: PromptFiles = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the rows' answers to JSONL, or continue it."),
+    ] = None,
+    json_schema: Annotated[
+        str | None, Option(metavar="SCHEMA", help="Keep to this JSON schema: its text, or a file.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     stop: Annotated[list[str] | None, Option(help="End the answer before this text.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print an object for each prompt.")] = False,
 ) -> None:
     """Answer a prompt, or each prompt of a file."""
-    options = sampling.options(raw=raw, stop=stop)
+    if out and not files:
+        raise BlockdraftError("--out takes the answers to --prompts; for one answer, use > FILE")
+    if raw and system:
+        raise BlockdraftError("a system prompt needs the chat template; drop --system or --raw")
+    options = sampling.options(raw=raw, stop=stop, json_schema=_schema(json_schema))
     named = [*(documents or ()), *(files or ())]
     piped = PipedText(awaited=prompt is None and not named, read_elsewhere=named)
     text = joined(*map(read_document, documents or ()), piped.text, prompt)
     if files:
-        with spooled(files) as (_, rows):
-            llm = source.llm()
-            for number, (conversation, _) in enumerate(rows, 1):
-                asked = conversation.surrounded(text)
-                try:
-                    stream = llm.stream(asked.messages, **options | Options(tools=asked.tools))
-                except BlockdraftError as error:
-                    raise BlockdraftError(f"row {number}: {error}") from error
-                _show(stream, as_json)
+        shared = text.rstrip("\r\n")
+        with open_rows(files, lambda row: _with_system(row.surrounded(shared), system)) as rows:
+            if out:
+                with open_results(out) as results:
+                    save_answers(rows, source, options, results)
+            else:
+                print_answers(rows, source.llm(), options, as_json)
     elif text:
-        _show(source.llm().stream(text, **options), as_json)
+        asked = _with_system(Conversation([{"role": "user", "content": text}]), system)
+        _show(source.llm().stream(text if raw else asked.messages, **options), as_json)
     else:
         raise BlockdraftError("the prompt is empty; give some text, or --prompts FILE")
     piped.check_none_came_late()
+
+
+def _schema(given: str | None) -> Any:
+    if given is None:
+        return None
+    try:
+        schema = json.loads(given if given.lstrip().startswith("{") else read_document(given))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise BlockdraftError(f"the schema is not JSON ({first_line(error)}); mend it") from error
+    if not isinstance(schema, dict):
+        raise BlockdraftError('the schema is not a JSON object; give one like {"type": "object"}')
+    return schema
+
+
+def _with_system(conversation: Conversation, system: str | None) -> Conversation:
+    """Many templates take one system prompt, so a row's own follows in the same turn."""
+    if not system:
+        return conversation
+    own, *later = conversation.messages
+    if own["role"] != "system":
+        own, later = {"role": "system", "content": ""}, conversation.messages
+    first = own | {"content": joined(system, own["content"])}
+    return Conversation([first, *later], conversation.tools)
 
 
 def _show(stream: Iterator[Chunk], as_json: bool) -> None:
@@ -57,6 +96,5 @@ def _show(stream: Iterator[Chunk], as_json: bool) -> None:
             write(chunk.text + "\n" * bool(chunk.completion))
         if completion := chunk.completion:
             if as_json:
-                record = {k: v for k, v in vars(completion).items() if v is not None}
-                write(json.dumps(record) + "\n")
+                write(json.dumps(fields_of(completion)) + "\n")
             note(speed_line(completion))

@@ -3,7 +3,10 @@
 import logging
 import re
 import sys
-from typing import TYPE_CHECKING, TextIO
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TextIO
 
 from blockdraft.api.generation import Completion
 
@@ -11,6 +14,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LOG_INTERVAL = 60.0  # Seconds.
 
 
 def inert(text: str) -> str:
@@ -26,6 +30,10 @@ def write(text: str, stream: TextIO | None = None) -> None:
 
 def note(line: str) -> None:
     write(f"{line}\n", sys.stderr)
+
+
+def fields_of(completion: Completion) -> dict[str, Any]:
+    return {name: value for name, value in vars(completion).items() if value is not None}
 
 
 def speed_line(completion: Completion) -> str:
@@ -51,6 +59,26 @@ def progress_bars(*, shown: bool = True) -> "Progress":
         redirect_stdout=False,
         disable=not (shown and sys.stderr.isatty()),
     )
+
+
+@contextmanager
+def counting(verb: str, things: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each so many done. A log gets lines in place of the bar."""
+    with progress_bars() as progress:
+        task = progress.add_task("", total=total, completed=done, status="")
+        logged = time.monotonic()
+
+        def advance(more: int) -> None:
+            nonlocal done, logged
+            done += more
+            status = f"{verb} {done:,} of {total:,} {things}"
+            progress.update(task, completed=done, status=status)
+            if progress.disable and time.monotonic() - logged >= _LOG_INTERVAL:
+                note(status)
+                logged = time.monotonic()
+
+        advance(0)
+        yield advance
 
 
 class NoteHandler(logging.Handler):

@@ -35,17 +35,20 @@ class Engine:
         self.proposer = proposer or Proposer()
         self.prefixes = prefixes
         self.jobs: list[Job] = []
+        self._prefixes_of: dict[Job, PrefixCache] = {}
         self.seconds = defaultdict[str, float](float)  # By part of the steps that read no prompt.
 
-    def submit(self, request: Request) -> Job:
+    def submit(self, request: Request, prefixes: PrefixCache | None = None) -> Job:
+        """`prefixes` serve this job in place of the engine's own."""
         check_prompt(self.target, request.prompt)
         length = len(request.prompt)
         max_length = min(length + request.max_tokens, self.target.max_positions)
         cache = self.target.new_cache(min(max_length, length + _RESERVED_OUTPUT) + _TREE_ROOM)
         job = Job(request, cache, list(request.prompt), max_length)
         self.proposer.open(job)
-        if self.prefixes:
-            self.prefixes.restore(job)
+        if prefixes := prefixes or self.prefixes:
+            prefixes.restore(job)
+            self._prefixes_of[job] = prefixes
             job.cached_tokens = cache.length
             for features in job.features:
                 self.proposer.observe(job, [], features)
@@ -57,8 +60,8 @@ class Engine:
         if job in self.jobs:
             self.jobs.remove(job)
             self.proposer.close(job)
-            if self.prefixes and not job.error:
-                self.prefixes.store(job)
+            if (prefixes := self._prefixes_of.pop(job, None)) and not job.error:
+                prefixes.store(job)
 
     def step(self) -> list[Event]:
         """Propose, verify, accept and commit, with one pass of the target for all jobs."""
@@ -122,7 +125,7 @@ class Engine:
             return self._fail(job, error)
         event = Event(job, job.tokens[known:], output.features(path), sources)
         self.proposer.observe(job, event.tokens, event.features)
-        if self.prefixes:
+        if job in self._prefixes_of:
             job.features.append(event.features)
         if job.finish_reason:
             self.cancel(job)
