@@ -18,6 +18,17 @@ class BlockdraftError(ValueError):
         super().__init__(" ".join(str(message).splitlines()))  # It may quote a file or a library.
 
 
+class ContextLengthError(BlockdraftError):
+    """A prompt leaves no room for an answer. `tokens` is None if it was too long to count."""
+
+    def __init__(self, tokens: int | None, limit: int) -> None:
+        super().__init__(
+            f"the prompt has {tokens or f'over {limit}'} tokens, which leaves no room in the "
+            f"model's context of {limit}; shorten it"
+        )
+        self.tokens, self.limit = tokens, limit
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 
-from blockdraft import BlockdraftError
+from blockdraft import LLM, BlockdraftError
 from blockdraft.api.loading import Model, Placement
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.drafters.catalog import published_drafter
@@ -361,9 +361,7 @@ def test_another_fine_tune_or_template_gets_a_warning(loaded, model, caplog, dif
     assert ("2.5 tokens a pass" in caplog.text) == bool(difference)
 
 
-def test_auto_takes_the_published_drafter_and_its_thinking_mode(
-    reference, drafter_folder, monkeypatch, caplog, tmp_path
-):
+def test_auto_takes_the_published_drafter(reference, drafter_folder, monkeypatch, caplog, tmp_path):
     asked = []
     monkeypatch.setattr(
         "blockdraft.drafters.checkpoint.locate", lambda name: asked.append(name) or drafter_folder
@@ -373,8 +371,22 @@ def test_auto_takes_the_published_drafter_and_its_thinking_mode(
     with caplog.at_level(logging.INFO):
         assert qwen.proposer("auto").drafter
     assert asked == ["z-lab/Qwen3-4B-DFlash-b16"] and asked[0] in caplog.text
-    assert qwen.thinking is False
+    assert "--no-thinking" not in caplog.text  # This template does not think unless told to.
     assert published_drafter("Qwen/Qwen3-4B-Base") is None
+
+
+def test_a_models_name_never_changes_thinking(
+    reference, drafter_folder, monkeypatch, caplog, tmp_path
+):
+    monkeypatch.setattr("blockdraft.drafters.checkpoint.locate", lambda name: drafter_folder)
+    folder = tiny.save(reference, tmp_path / "Qwen3-4B")
+    thinks = tiny.TEMPLATE.replace("if enable_thinking", "if enable_thinking | default(true)")
+    tiny.tokenizer(thinks).save_pretrained(folder)
+    with caplog.at_level(logging.INFO):
+        llm = LLM(folder, "z-lab/Qwen3-4B-DFlash-b16", threads=1)
+    assert "--no-thinking" in caplog.text
+    default, on, off = (llm.generate("Hi", max_tokens=1, thinking=x) for x in (None, True, False))
+    assert default.prompt_tokens == on.prompt_tokens > off.prompt_tokens
 
 
 def test_auto_falls_back_to_lookup_with_a_hint(model, caplog):

@@ -15,7 +15,7 @@ from blockdraft.backends.native.drafter import NativeDrafter
 from blockdraft.backends.native.runtime import Runtime, checked_threads
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.protocols import LoadedTarget
-from blockdraft.drafters.catalog import bundled_drafter, published_drafter
+from blockdraft.drafters.catalog import bundled_drafter, published_drafter, thinking_of
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
@@ -101,15 +101,6 @@ class Model:
         target = self.target
         return min(_PREFIX_TOKENS * target.cache_bytes_per_token, target.available_memory() // 4)
 
-    @property
-    def thinking(self) -> bool | None:
-        """The default mode: the one that the model's published drafter was trained for.
-
-        It belongs to the model, so that the choice of drafter cannot change the text.
-        """
-        published = published_drafter(self.target.identity.name)
-        return published.thinking if published and self.tokenizer.has_thinking_switch else None
-
     def proposer(
         self,
         drafter: Name = "auto",
@@ -139,6 +130,10 @@ class Model:
             return TreeProposer(None, forks=self.target.forks)
         loaded = self.drafter(checkpoint, paper=paper)
         checkpoint.warn_of_differences(self.target.identity, self.tokenizer.template_digest)
+        learnt = thinking_of(checkpoint)
+        if learnt is not None and self.tokenizer.thinks_by_default is (not learnt):
+            flag = "--thinking" if learnt else "--no-thinking"
+            logger.info("this drafter learnt from answers with %s, and guesses those best", flag)
         if paper:
             return ChainProposer(loaded)
         return TreeProposer(loaded, lookup=lookup, forks=self.target.forks)

@@ -51,15 +51,21 @@ def stop_strings(options: Options) -> list[str]:
     return stops
 
 
-def prompt_tokens(model: Model, prompt: Prompt, options: Options) -> list[int]:
+def prompt_tokens(
+    model: Model, prompt: Prompt, options: Options, limit: int | None = None
+) -> list[int]:
     given = _given(options)
-    raw = bool(given.get("raw"))
-    thinking = given.get("thinking", None if raw else model.thinking)
-    return model.tokenizer.encode(prompt, raw=raw, thinking=thinking, tools=given.get("tools"))
+    return model.tokenizer.encode(
+        prompt,
+        raw=bool(given.get("raw")),
+        thinking=given.get("thinking"),
+        tools=given.get("tools"),
+        limit=limit,
+    )
 
 
 def encode_prompt(model: Model, prompt: Prompt, options: Options) -> list[int]:
-    tokens = prompt_tokens(model, prompt, options)
+    tokens = prompt_tokens(model, prompt, options, model.target.max_positions)
     check_prompt(model.target, tokens)
     return tokens
 

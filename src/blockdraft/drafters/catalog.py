@@ -42,6 +42,13 @@ def published_drafter(model: str) -> Published | None:
     return next((pair for name, pair in _PUBLISHED.items() if name.lower() == wanted), None)
 
 
+def thinking_of(drafter: DrafterCheckpoint) -> bool | None:
+    """The thinking mode of the answers that a drafter learnt from, if it is known to be one."""
+    if isinstance(recorded := drafter.side.section("target").get("thinking"), bool):
+        return recorded
+    return next((pair.thinking for pair in _PUBLISHED.values() if pair.repo == drafter.name), None)
+
+
 def bundled_drafter(target: Identity) -> DrafterCheckpoint | None:
     """The drafter that ships for these weights, under whatever name they were loaded."""
     return next((drafter for drafter in _bundled() if drafter.made_for(target)), None)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from blockdraft.engine.protocols import Cache, Features, Target, TargetOutput
 from blockdraft.engine.rules import Logprob, Rule
 from blockdraft.engine.sampling import NOT_FINITE, Sampling
-from blockdraft.errors import BlockdraftError
+from blockdraft.errors import BlockdraftError, ContextLengthError
 
 FinishReason = Literal["stop", "length"]
 
@@ -17,10 +17,7 @@ def check_prompt(target: Target[Any], prompt: Sequence[int]) -> None:
     if not prompt:
         raise BlockdraftError("the prompt is empty; give some text")
     if len(prompt) >= target.max_positions:
-        raise BlockdraftError(
-            f"the prompt has {len(prompt)} tokens, which leaves no room in the model's "
-            f"context of {target.max_positions}; shorten it"
-        )
+        raise ContextLengthError(len(prompt), target.max_positions)
     if min(prompt) < 0 or max(prompt) >= target.vocab_size:
         raise BlockdraftError(
             f"the prompt has token ids outside the model's {target.vocab_size}; "

@@ -16,11 +16,16 @@ def overlap(text: str, markers: Sequence[str]) -> int:
 
 class TextStream:
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        context: Sequence[int] = (),
+        skip_special_tokens: bool = False,
     ) -> None:
         """`context` is the token before the text, if its leading space is to be kept."""
         self.stopped = False
         self._decode, self._stop = tokenizer.decode, stop
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         # A token's text can depend on its neighbour, so the last finished ones stay in view.
         self._finished = [] if _UNFINISHED in tokenizer.decode(context) else list(context)
         self._pending: list[int] = []
@@ -29,6 +34,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token makes final."""
+        if token in self._skipped:
+            return ""
         self._pending.append(token)
         text = self._decode(self._finished + self._pending)
         whole = text.rstrip(_UNFINISHED)

@@ -82,7 +82,7 @@ class _Examination:
         thinking: bool | None,
     ) -> None:
         self._model, self._checkpoint = model, checkpoint
-        self._thinking = model.thinking if thinking is None else thinking
+        self._thinking = model.tokenizer.thinks_by_default if thinking is None else thinking
         self._layers = reachable_layers(checkpoint, model)
         validation = checkpoint.side.nested("validation")
         self._recorded = validation.number("tau") if "tau" in validation else None

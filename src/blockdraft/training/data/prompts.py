@@ -59,7 +59,7 @@ class PromptSource:
 
     def _encode(self, prompt: Prompt, tools: list[dict[str, Any]] | None = None) -> list[int]:
         try:
-            return self._model.tokenizer.encode(prompt, thinking=self._model.thinking, tools=tools)
+            return self._model.tokenizer.encode(prompt, tools=tools)
         except BlockdraftError:
             return []
 

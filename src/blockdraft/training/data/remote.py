@@ -30,7 +30,7 @@ def answer_remotely(
 ) -> Iterator[Example]:
     """Yield examples without features, in order of completion. A refused prompt has no answer."""
     tokenizer, waiting = model.tokenizer, iter(requests)
-    end = sorted(tokenizer.eos_tokens or model.eos_tokens)[:1]
+    end = sorted(model.eos_tokens)[:1] if tokenizer.eos_token is None else [tokenizer.eos_token]
     replies = queue.SimpleQueue[tuple[int, Request, list[int] | Exception]]()
 
     def ask(number: int, request: Request) -> None:

@@ -1,0 +1,76 @@
+"""Messages as callers give them, checked and put in the form that chat templates read."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from blockdraft.errors import BlockdraftError
+from blockdraft.text.template import Message, Messages
+
+
+def check_messages(messages: object) -> None:
+    if not isinstance(messages, list | tuple):
+        raise BlockdraftError("a prompt must be a string or a list of messages")
+    for message in messages:
+        calls = message.get("tool_calls") if isinstance(message, Mapping) else None
+        if not (
+            isinstance(message, Mapping)
+            and isinstance(message.get("role"), str)
+            and isinstance(message.get("content"), str | None if calls else str)
+        ):
+            raise BlockdraftError('each message needs a "role" and a "content" that are strings')
+        if calls and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+            raise BlockdraftError('each of tool_calls needs a "function" with a "name"; add them')
+    if not any((message.get("content") or "").strip() for message in messages):
+        raise BlockdraftError("the prompt is empty; give some text")
+
+
+def _is_call(call: object) -> bool:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
+def standard_form(messages: Messages, template_source: str) -> list[Message]:
+    """Content is text, arguments are objects, and a developer's message is a system message."""
+    short_ids, channels = "[TOOL_CALLS]" in template_source, "<|channel|>" in template_source
+    return [_standard(message, short_ids, channels) for message in messages]
+
+
+def _standard(given: Message, short_ids: bool, channels: bool) -> Message:
+    message = {**given, "content": given.get("content") or ""}
+    if message["role"] == "developer":
+        message["role"] = "system"
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_standard_call(call, short_ids) for call in calls]
+    if short_ids and message["role"] == "tool":
+        message["tool_call_id"] = _short_id(message.get("tool_call_id"))
+    if channels and message["role"] == "assistant":
+        # gpt-oss's template takes the text of each channel apart, and refuses their markup.
+        if message["content"].startswith("<|channel|>"):
+            message["content"] = message["content"].partition("<|channel|>final<|message|>")[2]
+        if calls and message.get("reasoning_content") and not message["content"]:
+            message["thinking"] = message["reasoning_content"]
+    return message
+
+
+def _standard_call(given: Mapping[str, Any], short_ids: bool) -> Mapping[str, Any]:
+    call = dict(given) if "function" in given else {"function": given}
+    function = call["function"]
+    call["function"] = {**function, "arguments": _arguments(function.get("arguments"))}
+    return call | ({"id": _short_id(call.get("id"))} if short_ids else {})
+
+
+def _arguments(given: Any) -> Any:
+    """A call that was cut off stays in a client's history, and must not fail every later turn."""
+    try:
+        arguments = json.loads(given or "{}") if isinstance(given, str | None) else given
+    except (ValueError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, Mapping) else {"invalid_arguments": given}
+
+
+def _short_id(given: object) -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    text = ascii(given)
+    return text[1:-1] if len(text) == 11 else hashlib.sha256(text.encode()).hexdigest()[:9]
