@@ -7,7 +7,8 @@ import tokenizers
 import torch
 import transformers
 
-from blockdraft.drafters.checkpoint import DrafterConfig, save_drafter
+from blockdraft.drafters.checkpoint import save_drafter
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree

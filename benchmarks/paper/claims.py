@@ -29,7 +29,6 @@ from blockdraft.evaluation.bench.modes import local
 from blockdraft.files import read_json, write_json
 from blockdraft.training.data.corpus import Corpus
 from blockdraft.training.hardware import workers
-from blockdraft.training.model.student import Student
 from blockdraft.training.recipe import Recipe
 
 # A window as long as the model's context is the paper's full attention.
@@ -43,7 +42,7 @@ RACED_PROMPTS, RACED_TOKENS = 20, 128
 @dataclass
 class Variant:
     settings: dict = field(default_factory=dict)
-    kind: type = Student
+    kind: type | None = None
     patch: object = nullcontext
     other_blocks: bool = False
     long_context: bool = False

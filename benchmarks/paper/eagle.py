@@ -18,7 +18,8 @@ from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.backends.native.weights import Weights
 from blockdraft.backends.pytorch.linear import Linear
 from blockdraft.backends.pytorch.model import rotate
-from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterConfig
+from blockdraft.drafters.checkpoint import SIDE_FILE
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import Tensors
 from blockdraft.training.hardware import bucketed

@@ -5,12 +5,14 @@ import time
 import numpy as np
 
 from benchmarks.paper.replay import held_out
-from blockdraft.drafters.checkpoint import DrafterConfig, save_drafter
+from blockdraft.drafters.checkpoint import save_drafter
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.formats.fields import Fields
 from blockdraft.training.data.corpus import Corpus
 from blockdraft.training.data.vocabulary import rank_tokens
+from blockdraft.training.design import drafter_config
 from blockdraft.training.model.initial import initialise
-from blockdraft.training.model.student import Student
+from blockdraft.training.model.relay import student_class
 from blockdraft.training.optim.trainer import Trainer
 from blockdraft.training.processes import Processes
 
@@ -36,12 +38,15 @@ class Tapped(Corpus):
 
 
 class Experiment:
-    def __init__(self, run, model, recipe, pool, kind=Student):
+    def __init__(self, run, model, recipe, pool, kind=None):
         stored = Fields.read(run / "run.json").section("config")["dflash_config"]
         taps, identity = stored["target_layer_ids"], model.target.identity
-        places = np.linspace(len(taps) - 1, 0, recipe.taps).round().astype(int)[::-1]
-        self._config = recipe.drafter_config(identity, stored["mask_token_id"])
-        self._config["dflash_config"]["target_layer_ids"] = [taps[place] for place in places]
+        # The final state is stored after the taps. A design takes the nearest that there are.
+        taps = np.unique([*taps, identity.layers - 1])
+        self._config = drafter_config(recipe, identity, stored["mask_token_id"])
+        own = self._config["dflash_config"]
+        places = [abs(taps - tap).argmin() for tap in own["target_layer_ids"]]
+        own["target_layer_ids"] = taps[places].tolist()
         self._pool, self.corpus = pool, Tapped(run, places, identity.hidden_size)
 
         self.examples = [x for x in self.corpus.outlines if not recipe.is_held_out(x.number)]
@@ -51,6 +56,7 @@ class Experiment:
         self._side = {"draft_vocabulary": ranked[: recipe.vocabulary].tolist()}
 
         config = DrafterConfig.read(Fields(self._config, "the design"))
+        kind = kind or student_class(config)
         self.student = kind(config, model.target, ranked[: recipe.trained_vocabulary], recipe)
         samples = [self.corpus.load(x.number) for x in self.examples[:16]]
         self.student.fit_feature_scale(samples)

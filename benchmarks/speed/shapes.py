@@ -6,7 +6,8 @@ import time
 import numpy as np
 
 from blockdraft.arrays import to_bfloat16
-from blockdraft.drafters.checkpoint import DrafterConfig, save_drafter
+from blockdraft.drafters.checkpoint import save_drafter
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
 from blockdraft.formats.fields import Fields

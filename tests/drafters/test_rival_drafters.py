@@ -8,9 +8,11 @@ import torch
 from benchmarks.paper.ablations import InputFusion, NoFeatures
 from benchmarks.paper.eagle import EagleDrafter, EagleStudent
 from blockdraft.arrays import to_bfloat16, to_float32
-from blockdraft.drafters.checkpoint import DrafterConfig, save_drafter
+from blockdraft.drafters.checkpoint import save_drafter
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.formats.fields import Fields
 from blockdraft.training.data.corpus import Example
+from blockdraft.training.design import drafter_config
 from blockdraft.training.recipe import Recipe
 
 ANCHOR = 40
@@ -19,7 +21,7 @@ STARTS = torch.tensor([30, ANCHOR, 50])
 
 def make(kind, target, layers):
     recipe = Recipe(arch="dflash", layers=layers, block_size=5, taps=2, window=20)
-    config = recipe.drafter_config(target.identity, tiny.MASK)
+    config = drafter_config(recipe, target.identity, tiny.MASK)
     parsed = DrafterConfig.read(Fields(config, "a test"))
     student = kind(parsed, target, np.arange(tiny.VOCAB), recipe)
     text = tiny.tokens(60)

@@ -9,7 +9,8 @@ from blockdraft import LLM, BlockdraftError
 from blockdraft.api.loading import Model, Placement
 from blockdraft.arrays import to_bfloat16, to_float32
 from blockdraft.drafters import catalog
-from blockdraft.drafters.checkpoint import DrafterCheckpoint, DrafterConfig, save_drafter
+from blockdraft.drafters.checkpoint import DrafterCheckpoint, save_drafter
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.request import Request
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import Tensors
@@ -52,7 +53,7 @@ def test_training_and_decoding_give_the_same_draft_logits(model, kind, tmp_path)
     student, example = student_and_example(model.target, kind, tmp_path / "before")
     save_drafter(tmp_path / "after", KINDS[kind], student.weights(torch.float32), {})
     _, states = student.states(example, torch.tensor([7, 38, len(TEXT) - 1, 44]))
-    trained = (states[2] @ student.rescoring_head.T).detach().numpy()
+    trained = (states[2] @ student.heads.drafter.T).detach().numpy()
     draft = draft_of(model, tmp_path / "after")
     for index in range(draft.depth):
         tokens, logits = draft.candidates(example.tokens[len(TEXT) - 1 :][: index + 1].tolist())
@@ -83,7 +84,7 @@ def test_the_chunked_loss_has_the_dense_gradients(soft, monkeypatch):
     )
     labels, final = torch.randint(50, (5, 4)), torch.randn(20, 8)
     wanted = (final @ head.T / 0.5).softmax(dim=-1) if soft else torch.eye(50)[labels]
-    goals = loss.soft_goals(final, head, 0.5).view(5, 4, 8) if soft else head[labels]
+    goals = loss.soft_goals(final, head, head, 0.5).view(5, 4, 8) if soft else head[labels]
     logs = (states @ head.T).log_softmax(dim=-1)
     dense = -(logs * wanted.view_as(logs)).sum(dim=-1)
     chunked, hits = loss.head_loss(states, head, labels, goals)

@@ -12,7 +12,8 @@ from fastapi import Response
 from servers import server_thread
 
 from blockdraft import LLM
-from blockdraft.drafters.checkpoint import DrafterCheckpoint, DrafterConfig
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import Tensors
@@ -42,7 +43,7 @@ def test_the_papers_recipe_runs_and_can_be_overridden(train, folder, tmp_path):
     assert status == 0 and "GB of disk" in notes
     checkpoint = DrafterCheckpoint(tmp_path / "run")
     config = checkpoint.config
-    assert (config.decoder.windows, config.block_size, config.dflash2) == ((0,) * 5, 16, None)
+    assert (config.decoder.windows, config.block_size, config.selector) == ((0,) * 5, 16, None)
     assert len(config.taps) == 2 and not checkpoint.ranking
     assert LLM(folder, tmp_path / "run", paper=True).generate("Hi", max_tokens=20).steps
 

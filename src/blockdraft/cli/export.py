@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.cli.terminal import write
-from blockdraft.drafters.checkpoint import DrafterCheckpoint, DrafterConfig
-from blockdraft.drafters.export.expanded import expand
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.config import DrafterConfig
+from blockdraft.drafters.export.expanded import check_exportable, expand
 from blockdraft.drafters.export.folders import write_speculators, write_zlab
 from blockdraft.errors import BlockdraftError, require_extra
 from blockdraft.files import creating, require_unused
@@ -34,6 +35,7 @@ def export(
     loaded = Model.load(model, Placement(device="cpu"))
     if not (checkpoint := checkpoint or loaded.find_drafter("auto")):
         raise BlockdraftError(f"no drafter is known for {model}; name one")
+    check_exportable(checkpoint)
     checkpoint.check_shape(loaded.target.identity)
 
     expanded = expand(checkpoint, loaded.target)
@@ -64,10 +66,11 @@ def _recorded_model(drafter: DrafterCheckpoint) -> str:
 
 
 def _serving_command(layout: str, config: DrafterConfig, model: str, out: str) -> list[str]:
-    guesses = config.block_size - 1
+    guesses = config.guesses
     if layout == "gguf":
-        kind = "draft-dflash2" if config.dflash2 else "draft-dflash"
+        kind = f"draft-{config.arch if config.selector else 'dflash'}"
         files = ["-m", f"{Path(model).name}.gguf", "-md", out]
         return ["llama-server", *files, "--spec-type", kind, "--spec-draft-n-max", str(guesses)]
-    settings = {"method": "dflash", "model": out, "num_speculative_tokens": guesses}
+    method = "dspark" if config.arch == "dspark" else "dflash"
+    settings = {"method": method, "model": out, "num_speculative_tokens": guesses}
     return ["vllm", "serve", model, "--speculative-config", json.dumps(settings)]

@@ -1,4 +1,4 @@
-"""From a drafter's logits to a Draft, by way of DFlash 2's selector. All back ends share this."""
+"""From a drafter's logits to a Draft, by way of its selector. All back ends share this."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,10 +8,11 @@ import numpy as np
 from blockdraft._kernels import rescore
 from blockdraft.arrays import Floats, Ints, to_float32
 from blockdraft.backends.protocols import LoadedTarget
-from blockdraft.drafters.checkpoint import SELECTOR, DrafterCheckpoint
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.protocols import Tokens
 
-_CANDIDATES = 32  # Kept for each position by a drafter that has no selector.
+PROJECTION = "candidate_selector.hidden_projection.weight"
+CANDIDATES = 32  # Kept for each position by a drafter that has no selector.
 _PREPARED_TOKENS = 8192  # For a vocabulary this small, deriving all rows at once is quick.
 _TOKENS_PER_CHUNK = 4096
 
@@ -21,7 +22,7 @@ class Slot(NamedTuple):
 
     places: Ints  # In the draft vocabulary, of the highest logits.
     logits: Floats
-    projection: Floats  # Of the slot's state, for the selector; empty without one.
+    projection: Floats  # Of the slot's state, for a gated selector; otherwise empty.
 
 
 class Codebooks:
@@ -29,16 +30,20 @@ class Codebooks:
 
     def __init__(self, checkpoint: DrafterCheckpoint, target: LoadedTarget) -> None:
         self._target = target
-        tensors = checkpoint.tensors
-        names = [name for name in tensors.shapes if name.startswith(SELECTOR)]
-        self.derived = f"{SELECTOR}center" in tensors
-        read = tensors.floats if self.derived else tensors.__getitem__  # Tables stay mapped.
-        self._weights = {name.removeprefix(SELECTOR): read(name) for name in names}
+        tensors, config = checkpoint.tensors, checkpoint.config.selector
+        assert config
+        self.derived = config.generator_size > 0
+        prefix = f"{config.module}."
+        names = [name for name in tensors.shapes if self.derived and name.startswith(prefix)]
+        self._weights = {name.removeprefix(prefix): tensors.floats(name) for name in names}
+        self._tables = [] if self.derived else [tensors[name] for name in config.codebooks]
+        # Beside a head of its own, DSpark keeps successors only for that head's tokens.
+        self._listed = None if config.gated else checkpoint.head_tokens
 
     def predecessors(self, tokens: Ints) -> Floats:
         weights = self._weights
         if not self.derived:
-            return to_float32(weights["predecessor_codebook"][tokens])
+            return to_float32(self._tables[0][tokens])
         x = to_float32(self._target.embedding_rows(tokens)) - weights["center"]
         x /= np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-12)
         x = np.maximum(_linear(x, weights["predecessor_up.weight"]), 0)
@@ -46,7 +51,10 @@ class Codebooks:
 
     def successors(self, tokens: Ints) -> Floats:
         if not self.derived:
-            return to_float32(self._weights["successor_codebook"][tokens])
+            listed = self._listed
+            if listed is not None:
+                tokens = (order := listed.argsort())[listed.searchsorted(tokens, sorter=order)]
+            return to_float32(self._tables[1][tokens])
         return _linear(
             to_float32(self._target.head_rows(tokens)), self._weights["successor.weight"].T
         )
@@ -69,8 +77,10 @@ class Selector:
     def __init__(self, checkpoint: DrafterCheckpoint, target: LoadedTarget, *, paper: bool) -> None:
         self.config = config = checkpoint.config
         self.vocabulary = vocabulary = checkpoint.vocabulary(target.identity, paper=paper)
-        self.top_k = min(config.dflash2.top_k if config.dflash2 else _CANDIDATES, len(vocabulary))
-        if config.dflash2:
+        self.top_k = min(config.selector.top_k if config.selector else CANDIDATES, len(vocabulary))
+        if config.selector:
+            if paper and not config.selector.gated:
+                self.top_k = len(vocabulary)
             codebooks = Codebooks(checkpoint, target)
             self.successors = Codebooks.table(codebooks.successors, vocabulary)
             self._codebooks = codebooks
@@ -103,9 +113,8 @@ class BlockDraft:
             logits = logits * np.float32(config.logit_scale)
         if cap := config.soft_cap:
             logits = np.tanh(logits / cap) * np.float32(cap)
-        if config.dflash2:
-            logits = logits.copy()
-            rescore(
-                logits, selector.successors, places, selector.predecessor(path[-1]) * projection
-            )
+        if config.selector:
+            logits, query = logits.copy(), selector.predecessor(path[-1])
+            query = query * projection if config.selector.gated else query
+            rescore(logits, selector.successors, places, query)
         return selector.vocabulary[places], logits

@@ -2,10 +2,17 @@
 
 from typing import Any
 
+from blockdraft.drafters.config import ARCHITECTURES
 from blockdraft.formats.fields import Fields
 
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _DFLASH2_DEFAULTS = (2, 16, 256, 16)
+_DSPARK_KEYS = (
+    "markov_rank",
+    "markov_head_type",
+    "enable_confidence_head",
+    "confidence_head_with_markov",
+)
 
 
 def is_speculators(config: Fields) -> bool:
@@ -13,7 +20,8 @@ def is_speculators(config: Fields) -> bool:
 
 
 def to_authors(config: Fields) -> Fields:
-    second = config.choice("speculators_model_type", ("dflash", "dflash2")) == "dflash2"
+    kind = config.choice("speculators_model_type", ("dflash", "dflash2", "dspark"))
+    second = kind == "dflash2"
     decoder = config.nested("transformer_layer_config")
     decoder.choice("model_type", ("llama", "qwen3"))
     hidden_size = decoder.integer("hidden_size")
@@ -28,15 +36,18 @@ def to_authors(config: Fields) -> Fields:
         "target_layer_ids": [layer - 1 for layer in ids],
         "block_size": config.integer("block_size", 8),
         "mask_token_id": config.integer("mask_token_id", minimum=0),
-        "sample_from_anchor": config.flag("sample_from_anchor"),
+        "sample_from_anchor": config.flag("sample_from_anchor", kind == "dspark"),
     }
     if second:
         defaults = zip(_DFLASH2_KEYS, _DFLASH2_DEFAULTS, strict=True)
         own |= {key: config.integer(key, default) for key, default in defaults}
+    if kind == "dspark":
+        own["markov_rank"] = config.integer("markov_rank", 256, minimum=0)
+        own["markov_head_type"] = config.values.get("markov_head_type")
     heads = decoder.integer("num_attention_heads")
     return decoder.overlaid(
         {
-            "architectures": ["DFlash2DraftModel" if second else "DFlashDraftModel"],
+            "architectures": [ARCHITECTURES[kind]],
             "model_type": "qwen3",  # Queries and keys are normed even where it says llama.
             "head_dim": decoder.integer("head_dim", hidden_size // heads),
             "use_sliding_window": True,
@@ -49,17 +60,17 @@ def to_authors(config: Fields) -> Fields:
 def from_authors(config: dict[str, Any], target_name: str, causal: bool) -> dict[str, Any]:
     """`config` has every DFlash setting spelled out in its `dflash_config`."""
     own = config["dflash_config"]
-    kind = "dflash2" if "selector_rank" in own else "dflash"
-    ours = ("architectures", "dflash_config", "block_size", "num_target_layers", "is_causal")
+    kind = "dflash2" if "selector_rank" in own else "dspark" if "markov_rank" in own else "dflash"
+    from_anchor = own.get("sample_from_anchor", False)
+    guesses = own["block_size"] - 1 + from_anchor
+    ours = ("architectures", "dflash_config", "num_target_layers", "is_causal", *own)
     return {
         "architectures": config["architectures"],
         "speculators_model_type": kind,
         "speculators_config": {
             "algorithm": kind,
             "default_proposal_method": "greedy",
-            "proposal_methods": [
-                {"proposal_type": "greedy", "speculative_tokens": own["block_size"] - 1}
-            ],
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": guesses}],
             "verifier": {"name_or_path": target_name, "architectures": []},
         },
         "transformer_layer_config": {k: v for k, v in config.items() if k not in ours},
@@ -68,6 +79,6 @@ def from_authors(config: dict[str, Any], target_name: str, causal: bool) -> dict
         "mask_token_id": own["mask_token_id"],
         "draft_vocab_size": config["vocab_size"],
         "sliding_window_non_causal": not causal,  # vLLM applies it to full attention too.
-        "sample_from_anchor": False,
+        "sample_from_anchor": from_anchor,
         "dtype": config.get("dtype"),
-    } | {key: own[key] for key in _DFLASH2_KEYS if key in own}
+    } | {key: own[key] for key in _DFLASH2_KEYS + _DSPARK_KEYS if key in own}

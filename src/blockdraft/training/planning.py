@@ -10,10 +10,11 @@ import torch
 
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.backends.pytorch.linear import matmul
-from blockdraft.drafters.checkpoint import DrafterConfig
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.evaluation.bench.rows import pass_seconds
 from blockdraft.formats.fields import Fields
 from blockdraft.training.data.answering import concurrency_of
+from blockdraft.training.design import drafter_config
 from blockdraft.training.hardware import working_dtype
 from blockdraft.training.recipe import Recipe
 
@@ -71,7 +72,7 @@ def design(
 
     def with_depth(layers: int) -> dict[str, Any]:
         sized = replace(recipe, layers=layers, block_size=block_size)
-        return sized.drafter_config(target.identity, mask_token)
+        return drafter_config(sized, target.identity, mask_token)
 
     def affordable(layers: int) -> bool:
         config = DrafterConfig.read(Fields(with_depth(layers), "the drafter's settings"))

@@ -1,16 +1,14 @@
-"""Every setting of a training run, and the drafter's config that follows from them."""
+"""Every setting of a training run."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from blockdraft.drafters.checkpoint import ARCHITECTURES
+from blockdraft.drafters.config import ARCHITECTURES
 from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
 from blockdraft.models.identity import Identity
 
-_CONV_GROUP = 16
 _SAMPLED_EVERY = 5
 _SAMPLED_TEMPERATURE = 0.7
 _LONG_EVERY = 8 * _SAMPLED_EVERY
@@ -18,7 +16,7 @@ _VALIDATION_EVERY = 32
 
 # The settings that shape the drafter, which a warm start takes from its checkpoint.
 DESIGN_SETTINGS = (
-    *("arch", "layers", "block_size", "taps", "window", "heads", "mlp_size"),
+    *("arch", "width", "layers", "block_size", "taps", "window", "heads", "mlp_size"),
     *("selector_rank", "selector_top_k"),
 )
 _CHOICES = {
@@ -40,6 +38,7 @@ class Recipe:
 
     # The drafter. A size of 0 is left to the plan.
     arch: str = "dflash2"
+    width: int = 0
     layers: int = 0
     block_size: int = 0
     taps: int = 5
@@ -114,52 +113,6 @@ class Recipe:
     @staticmethod
     def is_held_out(number: int) -> bool:
         return number % _VALIDATION_EVERY == _VALIDATION_EVERY - 1
-
-    def drafter_config(self, target: Identity, mask_token: int) -> dict[str, Any]:
-        """The config.json of a new drafter, in the spelling that other engines agree on."""
-        heads = self.heads or max(1, round(2 * target.hidden_size / 3 / target.head_dim))
-        # Engines disagree on whether the last layer's output is normed, so taps stop before it.
-        last = max(0, target.layers - 2)
-        first = min(1, last) if self.taps > 1 else last
-        spacing = (last - first) / max(1, self.taps - 1)
-        own: dict[str, Any] = {
-            "block_size": self.block_size,
-            "mask_token_id": mask_token,
-            "target_layer_ids": sorted({round(first + i * spacing) for i in range(self.taps)}),
-        }
-        if self.arch == "dflash2":
-            own |= {
-                "conv_kernel_size": 2,
-                "conv_group_size": math.gcd(_CONV_GROUP, target.hidden_size),
-                "selector_rank": self.selector_rank,
-                "selector_top_k": min(self.selector_top_k, target.vocab_size),
-                "selector_generator_size": 2 * self.selector_rank,
-            }
-        return {
-            "architectures": [ARCHITECTURES[self.arch]],
-            "model_type": "qwen3",
-            "dtype": "bfloat16",
-            "vocab_size": target.vocab_size,
-            "hidden_size": target.hidden_size,
-            "intermediate_size": self.mlp_size or 2 * target.hidden_size,
-            "hidden_act": "silu",
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": heads,
-            "num_key_value_heads": heads,
-            "head_dim": target.head_dim,
-            "attention_bias": False,
-            "rms_norm_eps": 1e-6,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
-            "max_position_embeddings": target.max_positions,
-            "layer_types": ["sliding_attention" if self.window else "full_attention"] * self.layers,
-            "use_sliding_window": self.window > 0,
-            "sliding_window": self.window or None,
-            "is_causal": False,
-            "tie_word_embeddings": False,
-            "num_target_layers": target.layers,
-            "block_size": self.block_size,
-            "dflash_config": own,
-        }
 
 
 def paper_settings(target: Identity) -> dict[str, object]:

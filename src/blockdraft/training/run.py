@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from rich.progress import Progress
 
 from blockdraft.api.loading import Model
-from blockdraft.drafters.checkpoint import DrafterCheckpoint, DrafterConfig, save_drafter
+from blockdraft.drafters.checkpoint import DrafterCheckpoint, save_drafter
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.request import Request
 from blockdraft.errors import BlockdraftError
@@ -30,7 +31,8 @@ from blockdraft.training.data.vocabulary import choose_mask_token, rank_tokens
 from blockdraft.training.hardware import workers
 from blockdraft.training.interrupts import finishing_first
 from blockdraft.training.model.initial import initialise
-from blockdraft.training.model.student import Student, check_trainable
+from blockdraft.training.model.relay import student_class
+from blockdraft.training.model.student import check_trainable
 from blockdraft.training.optim.trainer import Trainer, saved_seconds
 from blockdraft.training.output.card import draw_curve, write_card
 from blockdraft.training.output.folder import RunFolder
@@ -149,7 +151,8 @@ class Run:
         if 0 < recipe.vocabulary < target.vocab_size:
             self._side["draft_vocabulary"] = ranked[: recipe.vocabulary].tolist()
 
-        student = Student(self._config, target, ranked[: recipe.trained_vocabulary or None], recipe)
+        trained = ranked[: recipe.trained_vocabulary or None]
+        student = student_class(self._config)(self._config, target, trained, recipe)
         if not self._folder.state.exists():
             samples = [corpus.load(x.number) for x in examples[:_STARTING_EXAMPLES]]
             student.fit_feature_scale(samples)

@@ -13,8 +13,8 @@ from blockdraft.backends.native.linear import Linear
 from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.native.weights import Weights
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, SELECTOR, DrafterCheckpoint
-from blockdraft.drafters.selector import BlockDraft, Selector, Slot
+from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
+from blockdraft.drafters.selector import PROJECTION, BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
 
 _LIKELY_DEPTH = 4  # On a CPU, a tree seldom goes deeper.
@@ -53,7 +53,7 @@ class NativeDrafter:
         self._x = Activations(config.decoder)
         self._features = buffer(len(self.taps) * config.decoder.hidden_size)
         self._logits = buffer(len(vocabulary))
-        self._projected = buffer(config.dflash2.rank if config.dflash2 else 0)
+        self._projected = buffer(checkpoint.tensors.shapes.get(PROJECTION, (0,))[0])
         self._context_program = self._record_context()
         self._block_program = self._record_block()
         self._head_program = self._record_head(head)
@@ -86,16 +86,16 @@ class NativeDrafter:
         segments = [context.segment(range(-1, size - 1)) for context in contexts]
         self._block_program.run(count * size, segments)
 
-        # An anchor's own slot predicts nothing.
-        states = x.normed[: count * size].reshape(count, size, -1)[:, 1:].copy()
-        near = min(size - 1, self._eager_depth)
+        depth = self._config.guesses
+        states = x.normed[: count * size].reshape(count, size, -1)[:, -depth:].copy()
+        near = min(depth, self._eager_depth)
         logits, projected = self._score(states[:, :near].reshape(count * near, -1))
         logits, projected = (
             logits.reshape(count, near, -1),
             projected.reshape(count, near, self._projected.shape[1]),
         )
         return [
-            BlockDraft(self._selector, size - 1, self._scorer(states[i], logits[i], projected[i]))
+            BlockDraft(self._selector, depth, self._scorer(states[i], logits[i], projected[i]))
             for i in range(count)
         ]
 
@@ -156,7 +156,7 @@ class NativeDrafter:
     def _record_head(self, head: Linear) -> Program:
         program = self._target.runtime.program()
         head.record(program, self._x.filtered, self._logits)
-        if self._config.dflash2:
-            projection = self._weights.linear(f"{SELECTOR}hidden_projection")
+        if PROJECTION in self._checkpoint.tensors:
+            projection = self._weights.linear(PROJECTION.removesuffix(".weight"))
             projection.record(program, self._x.filtered, self._projected)
         return program

@@ -14,8 +14,8 @@ from blockdraft.arrays import Floats
 from blockdraft.backends.pytorch.model import Context, DrafterModel
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch, upload
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, SELECTOR, DrafterCheckpoint
-from blockdraft.drafters.selector import BlockDraft, Selector, Slot
+from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
+from blockdraft.drafters.selector import PROJECTION, BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
 
 
@@ -46,7 +46,7 @@ class TorchDrafter:
             self._model = DrafterModel(config, windows)
         self._model.load_state_dict({n: load(n) for n in self._model.state_dict()}, assign=True)
         self._embedding = load(OWN_EMBEDDING) if OWN_EMBEDDING in tensors else target.embedding
-        self._projection = load(f"{SELECTOR}hidden_projection.weight") if config.dflash2 else None
+        self._projection = load(PROJECTION) if PROJECTION in tensors else None
 
         self._selector = Selector(checkpoint, target, paper=paper)
         vocabulary = self._selector.vocabulary
@@ -63,7 +63,7 @@ class TorchDrafter:
     @torch.no_grad()
     def extend(self, context: Memory, chunks: Sequence[Tensor]) -> None:
         features = torch.cat(list(chunks)).to(self._dtype)
-        layers = self._model.contexts(features, context.length)
+        layers = self._model.contexts(self._model.fuse(features), context.length)
         kept = slice(-self.window if self.window else None, None)
         for index, old in enumerate(context.layers):
             pairs = zip(old, layers[index], strict=True)

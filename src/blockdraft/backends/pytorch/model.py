@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from blockdraft.backends.pytorch.linear import Linear
 from blockdraft.backends.pytorch.tensors import upload
-from blockdraft.drafters.checkpoint import DFlash2Config, DrafterConfig
+from blockdraft.drafters.config import ConvolutionConfig, DrafterConfig
 from blockdraft.models.decoder import DecoderConfig
 
 
@@ -76,10 +76,10 @@ class MLP(nn.Module):
 class Convolved(nn.Module):
     """Runs a sublayer between DFlash 2's two causal convolutions along the block."""
 
-    def __init__(self, hidden: int, config: DFlash2Config) -> None:
+    def __init__(self, hidden: int, config: ConvolutionConfig) -> None:
         super().__init__()
-        self.group = config.conv_group
-        self.base_kernel = nn.Parameter(torch.zeros(2, config.conv_taps, hidden))
+        self.group = config.group
+        self.base_kernel = nn.Parameter(torch.zeros(2, config.taps, hidden))
         self.kernel_projection = Linear(hidden, self.base_kernel.numel() // self.group, bias=False)
 
     def forward(self, sublayer: nn.Module, x: Tensor, *arguments: object) -> Tensor:
@@ -110,7 +110,7 @@ class Direct(nn.Module):
 class Layer(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        decoder, extra = config.decoder, config.dflash2
+        decoder, extra = config.decoder, config.convolution
         self.input_layernorm = nn.RMSNorm(decoder.hidden_size, decoder.eps)
         self.self_attn = Attention(decoder)
         self.post_attention_layernorm = nn.RMSNorm(decoder.hidden_size, decoder.eps)
@@ -132,7 +132,7 @@ class DrafterModel(nn.Module):
         self.config = config
         self.windows = windows or config.decoder.windows
         hidden, eps = config.decoder.hidden_size, config.decoder.eps
-        self.fc = Linear(len(config.taps) * hidden, hidden, bias=False)
+        self.fc = Linear(len(config.taps) * config.target_hidden_size, hidden, bias=False)
         self.hidden_norm = nn.RMSNorm(hidden, eps)
         self.blocks = [Layer(config) for _ in range(config.decoder.layers)]
         self.layers = nn.ModuleList(self.blocks)
@@ -142,25 +142,33 @@ class DrafterModel(nn.Module):
         angles = self.config.decoder.rotary.angles(np.asarray(positions))
         return upload(angles, self.norm.weight.device).to(self.norm.weight.dtype)
 
-    def contexts(self, features: Tensor, start: int = 0) -> list[Context]:
-        """Each layer's keys and values for `features`, [T, taps * H], from position `start`."""
-        fused = self.hidden_norm(self.fc(features))
-        angles = self.angles(torch.arange(start, start + len(features)))
+    def fuse(self, features: Tensor, tokens: Tensor | float = 0) -> Tensor:
+        """Rows of context, [T, H]. A relay drafter adds the embedded token after each."""
+        return self.hidden_norm.forward(self.fc(features) + tokens)
+
+    def contexts(self, fused: Tensor, start: int = 0) -> list[Context]:
+        """Each layer's keys and values for rows of context from position `start` on."""
+        angles = self.angles(torch.arange(start, start + len(fused)))
         return [Context(*layer.self_attn.keys_and_values(fused, angles)) for layer in self.blocks]
 
     def forward(
         self, contexts: Sequence[Context], anchors: Tensor, mask: Tensor, starts: Tensor, end: int
     ) -> Tensor:
-        """[A, B - 1, H] for the positions after each anchor.
+        """[A, guesses, H], from the target's embeddings of the anchors, [A, H], and of the mask."""
+        config = self.config
+        masks = mask.expand(len(anchors), config.block_size - 1, -1)
+        x = torch.cat([anchors[:, None], masks], dim=1) * config.embedding_scale
+        return self.norm.forward(self.run_layers(contexts, x, starts, end)[:, -config.guesses :])
 
-        `anchors` [A, H] and `mask` [H] are the target's embeddings. `starts` [A], on the CPU,
-        holds the anchors' positions; a block sees only the context before its own. The
-        contexts stop just before position `end`.
+    def run_layers(
+        self, contexts: Sequence[Context], x: Tensor, starts: Tensor, end: int
+    ) -> Tensor:
+        """[A, B, H] to the same.
+
+        `starts` [A], on the CPU, holds the anchors' positions; a block sees only the context
+        before its own. The contexts stop just before position `end`.
         """
-        size = self.config.block_size
-        x = torch.cat([anchors[:, None], mask.expand(len(anchors), size - 1, -1)], dim=1)
-        x = x * self.config.embedding_scale
-        positions = starts[:, None] + torch.arange(size)
+        positions = starts[:, None] + torch.arange(x.shape[1])
         angles = self.angles(positions)
         for layer, context, window, causal in zip(
             self.blocks, contexts, self.windows, self.config.causal, strict=True
@@ -170,7 +178,7 @@ class DrafterModel(nn.Module):
             hidden = _hidden(positions, torch.arange(first, end), window, causal)
             seen = Context(*(part[:, first - begin :] for part in context))
             x = layer(x, angles, seen, upload(hidden, x.device))
-        return self.norm.forward(x[:, 1:])
+        return x
 
 
 def _hidden(positions: Tensor, seen: Tensor, window: int, causal: bool) -> Tensor:

@@ -7,8 +7,9 @@ import numpy as np
 
 from blockdraft.arrays import Array, to_bfloat16
 from blockdraft.backends.protocols import LoadedTarget
-from blockdraft.drafters.checkpoint import SELECTOR, DrafterCheckpoint, DrafterConfig
-from blockdraft.drafters.selector import Codebooks
+from blockdraft.drafters.checkpoint import CONFIDENCE, DrafterCheckpoint
+from blockdraft.drafters.config import ARCHITECTURES, DrafterConfig
+from blockdraft.drafters.selector import PROJECTION, Codebooks
 from blockdraft.errors import BlockdraftError
 
 
@@ -26,9 +27,17 @@ class Expanded:
                 )
 
 
+def check_exportable(checkpoint: DrafterCheckpoint) -> None:
+    if checkpoint.config.arch == "relay":
+        raise BlockdraftError(
+            f"{checkpoint.name} is a relay drafter, which no other engine runs; "
+            "train one with --arch dflash2 or --arch dspark to export it"
+        )
+
+
 def expand(checkpoint: DrafterCheckpoint, target: LoadedTarget) -> Expanded:
     config, stored = checkpoint.config, checkpoint.tensors
-    tensors = {name: stored[name] for name in stored.shapes}
+    tensors = {name: stored[name] for name in stored.shapes if name not in CONFIDENCE}
     own: dict[str, Any] = {
         "block_size": config.block_size,
         "mask_token_id": config.mask_token,
@@ -37,22 +46,29 @@ def expand(checkpoint: DrafterCheckpoint, target: LoadedTarget) -> Expanded:
         "output_multiplier": config.logit_scale,
         "final_logit_softcapping": config.soft_cap,
     }
-    if extra := config.dflash2:
-        own |= {
-            "conv_kernel_size": extra.conv_taps,
-            "conv_group_size": extra.conv_group,
-            "selector_rank": extra.rank,
-            "selector_top_k": extra.top_k,
-        }
-    if extra and extra.generator_size:
+    if convolution := config.convolution:
+        own |= {"conv_kernel_size": convolution.taps, "conv_group_size": convolution.group}
+    selector = config.selector
+    if selector and selector.gated:
+        own |= {"selector_rank": selector.rank, "selector_top_k": selector.top_k}
+    if selector and selector.generator_size:
         codebooks, tokens = Codebooks(checkpoint, target), np.arange(target.vocab_size)
-        kept = f"{SELECTOR}hidden_projection.weight"
-        tensors = {n: x for n, x in tensors.items() if n == kept or not n.startswith(SELECTOR)}
-        for name, rows in (
-            ("predecessor", codebooks.predecessors),
-            ("successor", codebooks.successors),
-        ):
-            tensors[f"{SELECTOR}{name}_codebook"] = to_bfloat16(Codebooks.table(rows, tokens))
+        kept = [name for name in tensors if name == PROJECTION or selector.module not in name]
+        tensors = {name: tensors[name] for name in kept}
+        rows = codebooks.predecessors, codebooks.successors
+        for name, derive in zip(selector.codebooks, rows, strict=True):
+            tensors[name] = to_bfloat16(Codebooks.table(derive, tokens))
+    if config.arch == "dspark":
+        own |= {
+            "sample_from_anchor": config.from_anchor,
+            "markov_rank": selector.rank if selector else 0,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": False,
+            "confidence_head_with_markov": False,
+        }
+    elif config.from_anchor:
+        own["sample_from_anchor"] = True
+    own = {key: value for key, value in own.items() if value is not None}
 
     # Runtimes differ in where they look for the block size, and none needs the remote code.
     config_file = {
@@ -61,6 +77,8 @@ def expand(checkpoint: DrafterCheckpoint, target: LoadedTarget) -> Expanded:
     config_file |= {
         "block_size": config.block_size,
         "num_target_layers": target.identity.layers,
-        "dflash_config": {key: value for key, value in own.items() if value is not None},
+        "dflash_config": own,
     }
+    if config.arch == "dspark":  # Its authors keep these at the top level.
+        config_file |= own | {"architectures": [ARCHITECTURES["dspark"]]}
     return Expanded(config, config_file, tensors)

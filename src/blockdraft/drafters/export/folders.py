@@ -11,6 +11,7 @@ from blockdraft.models.identity import Identity
 
 def write_zlab(drafter: Expanded, side: dict[str, Any], path: Path) -> None:
     own = {f"a drafter's own {name}": name in drafter.tensors for name in (OWN_HEAD, OWN_EMBEDDING)}
+    own["sample_from_anchor"] = drafter.config.from_anchor and drafter.config.arch != "dspark"
     drafter.refuse("zlab", dict(own))
     save_drafter(path, drafter.config_file, drafter.tensors, side)
 

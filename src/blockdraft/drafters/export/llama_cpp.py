@@ -11,7 +11,7 @@ import tokenizers
 
 from blockdraft.api.loading import Model
 from blockdraft.arrays import to_bfloat16, to_float32
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, SELECTOR
+from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD
 from blockdraft.drafters.export.expanded import Expanded
 from blockdraft.text.tokenizer import Tokenizer
 
@@ -23,9 +23,11 @@ _NAMES = {
     "norm.weight": "output_norm.weight",
     "fc.weight": "fc.weight",
     OWN_EMBEDDING: "token_embd.weight",
-    f"{SELECTOR}predecessor_codebook": "selector_predecessor.weight",
-    f"{SELECTOR}successor_codebook": "selector_successor.weight",
-    f"{SELECTOR}hidden_projection.weight": "selector_hidden.weight",
+    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
+    "candidate_selector.successor_codebook": "selector_successor.weight",
+    "candidate_selector.hidden_projection.weight": "selector_hidden.weight",
+    "markov_head.markov_w1.weight": "markov_w1.weight",
+    "markov_head.markov_w2.weight": "markov_w2.weight",
 }
 _LAYER_NAMES = {
     "input_layernorm.weight": "attn_norm.weight",
@@ -44,9 +46,11 @@ _LAYER_NAMES = {
 def write_gguf(drafter: Expanded, model: Model, has_mrope: bool, path: Path) -> None:
     config, decoder, identity = drafter.config, drafter.config.decoder, model.target.identity
     byte_level = isinstance(model.tokenizer.inner.decoder, tokenizers.decoders.ByteLevel)
+    markov = config.selector and not config.selector.gated
     drafter.refuse(
         "gguf",
         {
+            "sample_from_anchor without a Markov head": config.from_anchor and not markov,
             "attention_bias": decoder.attention_bias,
             "a tap on the last layer": identity.layers - 1 in config.taps,
             "causal and bidirectional layers together": len(set(config.causal)) > 1,
@@ -117,13 +121,16 @@ def _add_settings(writer: gguf.GGUFWriter, drafter: Expanded, max_positions: int
     # The gguf package has no names for these yet. Layers count from the embedding.
     writer.add_array(f"{_ARCHITECTURE}.target_layers", [tap + 1 for tap in config.taps])
     sizes = {"block_size": config.block_size}
-    if extra := config.dflash2:
+    if (convolution := config.convolution) and (selector := config.selector):
         sizes |= {
-            "conv_kernel_size": extra.conv_taps,
-            "conv_group_size": extra.conv_group,
-            "selector_rank": extra.rank,
-            "selector_top_k": _shortlist(extra.top_k, decoder.hidden_size),
+            "conv_kernel_size": convolution.taps,
+            "conv_group_size": convolution.group,
+            "selector_rank": selector.rank,
+            "selector_top_k": _shortlist(selector.top_k, decoder.hidden_size),
         }
+    elif config.selector:
+        writer.add_bool(f"{_ARCHITECTURE}.sample_from_anchor", config.from_anchor)
+        writer.add_bool(f"{_ARCHITECTURE}.has_confidence_head", False)
     for key, size in sizes.items():
         writer.add_uint32(f"{_ARCHITECTURE}.{key}", size)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.progress import Progress
 
 from blockdraft.api.loading import Model
-from blockdraft.drafters.checkpoint import DrafterConfig
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.prompts.layouts import Conversation
 from blockdraft.training.data.answering import FeatureReader, answer, concurrency_of

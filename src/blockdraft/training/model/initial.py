@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from blockdraft.backends.pytorch.model import Attention, Convolved
 from blockdraft.training.data.corpus import Example
+from blockdraft.training.model.relay import RelayStudent
 from blockdraft.training.model.student import Student
 
 _OUTPUT_SCALE = 0.1  # Of the projections that write to the residual stream.
@@ -18,6 +19,8 @@ _FINAL_GAIN = 0.4  # Keeps the first, random logits flat.
 _SHARPNESS = 1.5  # The gain of the query and key norms.
 _CONSTANT_SIZE = 4.0  # Of a query's or key's constant part; the random part's is 1.
 _PREVIOUS_SLOT_SHARE = 0.5
+_SLOT_SIZE = 0.5
+_RIDGE = 0.1  # A few thousand states show some directions as shorter than they are.
 
 
 @torch.no_grad()
@@ -37,12 +40,44 @@ def randomise(student: Student) -> None:
 @torch.no_grad()
 def initialise(student: Student, examples: Sequence[Example]) -> None:
     randomise(student)
-    fused = [student.hidden_norm(student.fc(student.scaled_features(x))) for x in examples]
-    context = torch.cat(fused).mean(dim=0)
+    if isinstance(student, RelayStudent):
+        _initialise_relay(student, examples)
+        return
+    context = torch.cat([student.fuse(student.scaled_features(x)) for x in examples]).mean(dim=0)
     first = student.blocks[0]
     mask = first.input_layernorm(student.embed(student.config.mask_token))
     # Slot 1 stands two positions after the newest context token.
     look_back(first.self_attn, mask, context, student.angles(torch.tensor(-2)))
+
+
+def _initialise_relay(student: RelayStudent, examples: Sequence[Example]) -> None:
+    relay, hidden = student.relay, student.config.decoder.hidden_size
+    generator = torch.Generator().manual_seed(student.recipe.seed + 1)
+    relay.slots[hidden:].normal_(std=_SLOT_SIZE, generator=generator)
+    relay.center.copy_(student.embedding.mean(dim=0, dtype=torch.float32))
+    states = torch.cat([student.final_states(x)[x.prompt_length - 1 :] for x in examples])
+    relay.head_proj.copy_(head_projection(student.head, states.float(), hidden))
+    student.derive_tables()
+
+    def fused(example: Example) -> Tensor:
+        following = relay.embed(student.embed(torch.from_numpy(example.tokens[1:])))
+        return student.fuse(student.scaled_features(example), following)
+
+    context = torch.cat([fused(example) for example in examples]).mean(dim=0)
+    look_back(student.blocks[0].self_attn, context, context, student.angles(torch.tensor(-1)))
+
+
+def head_projection(head: Tensor, states: Tensor, width: int) -> Tensor:
+    """[the target's width, `width`]: the directions of its final `states` that move logits most.
+
+    Each is scaled by how far the states go along it, so a drafter's state of size 1 suits them all.
+    """
+    moments = (states.T @ states / len(states)).double()
+    moments += _RIDGE * moments.diagonal().median() * torch.eye(len(moments))
+    spread = torch.linalg.cholesky(moments)
+    effects = spread.T @ (head.T @ head).double() @ spread
+    directions: Tensor = spread @ torch.linalg.eigh(effects).eigenvectors[:, -width:]
+    return directions.float()
 
 
 def look_back(attention: Attention, query_input: Tensor, key_input: Tensor, turn: Tensor) -> None:

@@ -44,12 +44,9 @@ def head_loss(states: Tensor, head: Tensor, labels: Tensor, goals: Tensor) -> tu
     return losses.view_as(labels), hits.view_as(labels)
 
 
-def soft_goals(states: Tensor, head: Tensor, temperature: float) -> Tensor:
-    """Goals for the target's own distributions, from its final states.
-
-    Columns of `head` past the states' width belong to a selector.
-    """
-    logits = matmul(states / temperature, head[:, : states.shape[1]].T)
+def soft_goals(states: Tensor, target_head: Tensor, head: Tensor, temperature: float) -> Tensor:
+    """Goals for the target's own distributions, from its final states."""
+    logits = matmul(states / temperature, target_head.T)
     return _mean_rows(logits.log_softmax(dim=-1), head)
 
 

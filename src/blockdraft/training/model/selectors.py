@@ -1,4 +1,4 @@
-"""DFlash 2's selector in training, where the true previous token is given for every slot.
+"""The selector in training, where the true previous token is given for every slot.
 
 Each kind extends the states and the head so that one product gives the rescored logits.
 """
@@ -8,21 +8,32 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from blockdraft.backends.pytorch.linear import Linear
-from blockdraft.drafters.checkpoint import DFlash2Config
+from blockdraft.drafters.config import SelectorConfig
 from blockdraft.training.hardware import bucketed
 
 
-class DerivedSelector(nn.Module):
+class Selector(nn.Module):
+    def __init__(self, config: SelectorConfig, hidden: int) -> None:
+        super().__init__()
+        self.hidden_projection = Linear(hidden, config.rank, bias=False) if config.gated else None
+
+    def head(self, head: Tensor, vocabulary: Tensor) -> Tensor:
+        return head
+
+    def _query(self, predecessors: Tensor, states: Tensor) -> Tensor:
+        gate = self.hidden_projection
+        return predecessors * gate.forward(states) if gate else predecessors
+
+
+class DerivedSelector(Selector):
     """Its codebooks are functions of the target's frozen tables, so little data can train them.
 
     The successor codebook is linear in the head's rows, so its term folds into the state.
     """
 
-    def __init__(self, config: DFlash2Config, embedding: Tensor) -> None:
-        super().__init__()
-        hidden = embedding.shape[1]
+    def __init__(self, config: SelectorConfig, embedding: Tensor) -> None:
+        super().__init__(config, hidden := embedding.shape[1])
         self.center = nn.Buffer(embedding.mean(dim=0, dtype=torch.float32))
-        self.hidden_projection = Linear(hidden, config.rank, bias=False)
         self.predecessor_up = Linear(hidden, config.generator_size, bias=False)
         self.predecessor_down = Linear(config.generator_size, config.rank, bias=False)
         self.successor = Linear(config.rank, hidden, bias=False)
@@ -33,26 +44,26 @@ class DerivedSelector(nn.Module):
             embedding[bucketed(tokens)] - self.center, self.center.shape, eps=1e-12
         )
         predecessors = self.predecessor_down(functional.relu(self.predecessor_up(x)))
-        query = functional.embedding(places, predecessors) * self.hidden_projection(states)
+        query = self._query(functional.embedding(places, predecessors), states)
         return states + self.successor.forward(query)
 
-    def head(self, head: Tensor, vocabulary: Tensor) -> Tensor:
-        return head
 
-
-class TableSelector(nn.Module):
+class TableSelector(Selector):
     """A published selector. Its codebooks stay frozen: a short run sees few of their rows."""
 
-    def __init__(self, config: DFlash2Config, embedding: Tensor) -> None:
-        super().__init__()
-        vocab_size, hidden = embedding.shape
-        self.hidden_projection = Linear(hidden, config.rank, bias=False)
-        self.predecessor_codebook = nn.Buffer(torch.zeros(vocab_size, config.rank))
-        self.successor_codebook = nn.Buffer(torch.zeros(vocab_size, config.rank))
+    def __init__(self, config: SelectorConfig, embedding: Tensor) -> None:
+        super().__init__(config, embedding.shape[1])
+        self._names = [name.removeprefix(f"{config.module}.") for name in config.codebooks]
+        for name in self._names:
+            module, _, leaf = name.rpartition(".")
+            if module:
+                self.add_module(module, nn.Module())
+            table = torch.zeros(len(embedding), config.rank)
+            self.get_submodule(module).register_buffer(leaf, table)
 
     def forward(self, states: Tensor, previous: Tensor, embedding: Tensor) -> Tensor:
-        query = self.predecessor_codebook[previous] * self.hidden_projection(states)
+        query = self._query(self.get_buffer(self._names[0])[previous], states)
         return torch.cat([states, query], dim=-1)
 
     def head(self, head: Tensor, vocabulary: Tensor) -> Tensor:
-        return torch.cat([head, self.successor_codebook[vocabulary]], dim=-1)
+        return torch.cat([head, self.get_buffer(self._names[1])[vocabulary]], dim=-1)

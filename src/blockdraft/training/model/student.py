@@ -1,6 +1,7 @@
 """The drafter in training, with the frozen tables that it borrows from the target."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +13,15 @@ from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.backends.pytorch.linear import matmul
 from blockdraft.backends.pytorch.model import DrafterModel
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint, DrafterConfig
+from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.errors import BlockdraftError
 from blockdraft.formats.safetensors import Tensors
 from blockdraft.training.data.batches import anchor_positions
 from blockdraft.training.data.corpus import Example
 from blockdraft.training.hardware import bucketed
 from blockdraft.training.model.loss import decay_weights, dpace_weights, head_loss, soft_goals
-from blockdraft.training.model.selectors import DerivedSelector, TableSelector
+from blockdraft.training.model.selectors import DerivedSelector, Selector, TableSelector
 from blockdraft.training.recipe import Recipe
 
 # The selector only reranks the backbone's shortlist, so the backbone needs a loss of its own.
@@ -43,6 +45,14 @@ def check_trainable(checkpoint: DrafterCheckpoint) -> None:
             raise BlockdraftError(f"a drafter with {feature} cannot be trained here; drop --init")
 
 
+class Heads(NamedTuple):
+    """Some tokens' rows in the target's head, and in what the rescored states are multiplied by."""
+
+    places: Tensor  # Each token's row, or -1 if it is left out.
+    target: Tensor
+    drafter: Tensor
+
+
 class Student(DrafterModel):
     def __init__(
         self, config: DrafterConfig, target: LoadedTarget, vocabulary: Ints, recipe: Recipe
@@ -53,22 +63,29 @@ class Student(DrafterModel):
         self.embedding = nn.Buffer(embedding, persistent=False)
         head = to_torch(target.head_rows(vocabulary)).float()
         # No softmax notices the rows' mean, which would only use up bfloat16's digits.
-        self.head = nn.Buffer(head - head.mean(dim=0), persistent=False)
+        self.mean_row = nn.Buffer(head.mean(dim=0), persistent=False)
+        self.head = nn.Buffer(head - self.mean_row, persistent=False)
         places = torch.full((target.vocab_size,), -1)
         places[vocabulary] = torch.arange(len(vocabulary))
         self.places = nn.Buffer(places, persistent=False)  # In `head`, or -1 if left out.
         # Channels of the features differ a thousandfold in size, so `fc` learns on scaled ones.
         self.feature_scale = nn.Buffer(torch.ones(self.fc.in_features))
         self.vocabulary = nn.Buffer(torch.from_numpy(vocabulary), persistent=False)
-        self.candidate_selector: DerivedSelector | TableSelector | None = None
-        if extra := config.dflash2:
-            kind = DerivedSelector if extra.generator_size else TableSelector
-            self.candidate_selector = kind(extra, self.embedding)
+        if selector := config.selector:
+            kind = DerivedSelector if selector.generator_size else TableSelector
+            self.add_module(selector.module, kind(selector, self.embedding))
 
     @property
-    def rescoring_head(self) -> Tensor:
-        selector = self.candidate_selector
-        return selector.head(self.head, self.vocabulary) if selector else self.head
+    def selector(self) -> Selector | None:
+        return next((child for child in self.children() if isinstance(child, Selector)), None)
+
+    @property
+    def heads(self) -> Heads:
+        head = self.selector.head(self.head, self.vocabulary) if self.selector else self.head
+        return Heads(self.places, self.head, head)
+
+    def derive_tables(self) -> None:
+        """Compute whatever follows from the frozen weights. Call it when they have changed."""
 
     def fit_feature_scale(self, examples: Sequence[Example]) -> None:
         # A sequence's first token has enormous features, and is left out.
@@ -78,7 +95,9 @@ class Student(DrafterModel):
     def load_weights(self, tensors: Tensors) -> None:
         weights = {name: torch.from_numpy(tensors.floats(name)) for name in tensors.shapes}
         weights["fc.weight"] /= self.feature_scale.cpu()
-        self.load_state_dict(weights | {"feature_scale": self.feature_scale})
+        weights["feature_scale"] = self.feature_scale
+        self.load_state_dict({name: weights[name] for name in self.state_dict()})
+        self.derive_tables()
 
     def weights(self, dtype: torch.dtype = torch.bfloat16) -> dict[str, Array]:
         """The tensors of a checkpoint."""
@@ -89,42 +108,43 @@ class Student(DrafterModel):
     def scaled_features(self, example: Example, rows: Tensor | slice = _ALL) -> Tensor:
         return self._features(example, rows) * self.feature_scale
 
+    def final_states(self, example: Example) -> Tensor:
+        return to_torch(example.features)[:, -self.config.target_hidden_size :]
+
     def embed(self, tokens: Tensor | int) -> Tensor:
         return self.embedding[tokens].to(self.head.dtype)
 
     def states(self, example: Example, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """[A, B - 1, H] twice: what the head reads without the selector, and with it."""
+        """[A, guesses, H] twice: what the head reads without the selector, and with it."""
         tokens = torch.from_numpy(example.tokens)
-        first = max(0, int(starts.min()) - max(self.windows) + 1) if all(self.windows) else 0
-        seen = bucketed(torch.arange(first, int(starts.max())))  # No block sees the padding.
-        contexts = self.contexts(self.scaled_features(example, seen), first)
+        first, seen = self._seen(starts)
+        contexts = self.contexts(self.fuse(self.scaled_features(example, seen)), first)
         anchors, mask = self.embed(tokens[starts]), self.embed(self.config.mask_token)
         states = self.forward(contexts, anchors, mask, starts, first + len(seen))
-        if self.candidate_selector is None:
+        if self.selector is None:
             return states, states
         previous = tokens[self._before(example, starts)]
-        return states, self.candidate_selector(states, previous, self.embedding)
+        return states, self.selector(states, previous, self.embedding)
 
     def loss(self, example: Example, starts: Tensor) -> Tensor:
         """Summed over the blocks anchored at `starts`."""
         count, starts = len(starts), bucketed(starts)
         backbone, rescored = self.states(example, starts)
-        labels, known = self._labels(example, starts)
+        places, target_head, head = self._heads_for(example)
+        labels, known = self._labels(example, starts, places)
         known[count:] = False
-        head = self.rescoring_head
         goals = head[labels]
         if temperature := self.recipe.label_temperature:
             positions, rows = self._before(example, starts).unique(return_inverse=True)
-            final = to_torch(example.features)[bucketed(positions), self.fc.in_features :]
-            goals = functional.embedding(
-                rows.to(head.device), soft_goals(final.to(head), head, temperature)
-            )
+            final = self.final_states(example)[bucketed(positions)]
+            goals = soft_goals(final.to(head), target_head, head, temperature)
+            goals = functional.embedding(rows.to(head.device), goals)
 
         losses, hits = head_loss(rescored, head, labels, goals)
         weigh = dpace_weights if self.recipe.loss == "dpace" else decay_weights
         weights = weigh(hits * known) * known
         total = (weights * losses).sum()
-        if self.candidate_selector is None:
+        if self.selector is None:
             return total
         some = slice(None, None, _BACKBONE_STRIDE)
         losses, _ = head_loss(
@@ -139,26 +159,36 @@ class Student(DrafterModel):
         anchors = torch.from_numpy(anchor_positions(example))
         for starts in bucketed(anchors).split(_VALIDATED_AT_ONCE):
             backbone, rescored = (x.flatten(0, 1) for x in self.states(example, starts))
-            logits = matmul(rescored, self.rescoring_head.T)
-            if (extra := self.config.dflash2) and extra.top_k < len(self.head):
+            logits = matmul(rescored, self.heads.drafter.T)
+            if (extra := self.config.selector) and extra.top_k < len(self.head):
                 unary = matmul(backbone, self.head.T)
                 logits[unary < unary.topk(extra.top_k).values[:, -1:]] = -torch.inf
-            labels, known = self._labels(example, starts)
+            labels, known = self._labels(example, starts, self.places)
             right = (logits.argmax(dim=-1).view_as(labels) == labels) & known
             lengths += right.cumprod(dim=-1).sum(dim=-1).tolist()
         return lengths[: len(anchors)]
+
+    def _heads_for(self, example: Example) -> Heads:
+        """The tokens over which this example's loss is taken."""
+        return self.heads
+
+    def _seen(self, starts: Tensor) -> tuple[int, Tensor]:
+        """The first position of the context that these blocks read, and all of them."""
+        reach = max(2, *self.windows)
+        first = max(0, int(starts.min()) - reach + 1) if all(self.windows) else 0
+        return first, bucketed(torch.arange(first, int(starts.max())))  # No block sees the padding.
 
     def _features(self, example: Example, rows: Tensor | slice = _ALL) -> Tensor:
         return to_torch(example.features)[rows, : self.fc.in_features].to(self.head)
 
     def _before(self, example: Example, starts: Tensor) -> Tensor:
-        """[A, B - 1]: the position before each guessed one, held within the example."""
-        positions = starts[:, None] + torch.arange(self.config.block_size - 1)
+        """[A, guesses]: the position before each guessed one, held within the example."""
+        positions = starts[:, None] + torch.arange(self.config.guesses)
         return positions.clamp(max=len(example.tokens) - 2)
 
-    def _labels(self, example: Example, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """Each slot's label as a row of `head`, and whether it has one."""
+    def _labels(self, example: Example, starts: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Each slot's label as its place in a head, and whether it has one."""
         tokens = torch.from_numpy(example.tokens)
-        inside = starts[:, None] + torch.arange(1, self.config.block_size) < len(tokens)
-        places = self.places[tokens[self._before(example, starts) + 1]]
+        inside = starts[:, None] + torch.arange(self.config.guesses) + 1 < len(tokens)
+        places = places[tokens[self._before(example, starts) + 1]]
         return places.clamp(min=0), inside.to(places.device) & (places >= 0)

@@ -102,7 +102,7 @@ class Trainer:
             while anchor < len(lengths):
                 passes.append(lengths[anchor])
                 anchor += lengths[anchor] + 1
-        slots = np.arange(1, self.student.config.block_size)
+        slots = np.arange(self.student.config.guesses) + 1
         acceptance = (np.array(passes)[:, None] >= slots).mean(axis=0)
         return Validation(1 + float(acceptance.sum()), acceptance.tolist())
 
@@ -115,7 +115,10 @@ class Trainer:
         saved = Tensors(path)
         for name, tensor in self._state().items():
             tensor.copy_(to_torch(saved[name]))
+        self.student.derive_tables()
         self._working.load_state_dict(self.student.state_dict())
+        for working, buffer in zip(self._working.buffers(), self.student.buffers(), strict=True):
+            working.copy_(buffer)
         self.step, self.anchors, self.skipped = (int(saved[name][0]) for name in _COUNTERS)
         self.seconds = saved_seconds(path)
 

@@ -1,0 +1,67 @@
+"""The relay drafter in training, where the true previous token is given for every slot."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from blockdraft.arrays import Ints
+from blockdraft.backends.protocols import LoadedTarget
+from blockdraft.backends.pytorch.relay import Relay
+from blockdraft.backends.pytorch.tensors import to_torch
+from blockdraft.drafters.config import DrafterConfig
+from blockdraft.training.data.corpus import Example
+from blockdraft.training.hardware import bucketed
+from blockdraft.training.model.student import Heads, Student
+from blockdraft.training.recipe import Recipe
+
+
+class RelayStudent(Student):
+    def __init__(
+        self, config: DrafterConfig, target: LoadedTarget, vocabulary: Ints, recipe: Recipe
+    ) -> None:
+        super().__init__(config, target, vocabulary, recipe)
+        self.relay = Relay(config)
+        self.folded_head = nn.Buffer(self.head @ self.relay.head_proj, persistent=False)
+        # A function, unlike a method, does not take the target along when this is copied.
+        self.head_rows = lambda tokens: to_torch(target.head_rows(tokens))
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.places, self.head, self.folded_head)
+
+    def derive_tables(self) -> None:
+        self.folded_head.copy_(self.head @ self.relay.head_proj)
+
+    def states(self, example: Example, starts: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, (first, seen) = torch.from_numpy(example.tokens), self._seen(starts)
+        read = torch.cat([tokens[seen + 1], tokens[self._before(example, starts)].flatten()])
+        distinct, places = read.unique(return_inverse=True)
+        embedded = self.relay.embed(self.embed(bucketed(distinct)))
+        embedded = functional.embedding(places.to(embedded.device), embedded)
+        following, previous = embedded[: len(seen)], embedded[len(seen) :]
+
+        fused = self.fuse(self.scaled_features(example, seen), following)
+        newest = functional.embedding((starts - 1 - first).to(fused.device), fused)
+        contexts, end = self.contexts(fused, first), first + len(seen)
+        slots = self.run_layers(contexts, self.relay.block(newest), starts, end)
+        states: list[Tensor] = []
+        for slot, token in zip(slots.unbind(1), previous.view_as(slots).unbind(1), strict=True):
+            states.append(self.relay(slot, token, states[-1]) if states else slot)
+        return (normed := self.norm(torch.stack(states, dim=1))), normed
+
+    def _heads_for(self, example: Example) -> Heads:
+        """The example's rare tokens join the frequent ones, as a context's do in decoding."""
+        tokens = np.unique(example.tokens)
+        rare = tokens[(self.places[tokens] < 0).cpu().numpy()]
+        if not len(rare):
+            return self.heads
+        rows = self.head_rows(rare).to(self.head) - self.mean_row
+        places = self.places.clone()
+        places[rare] = len(self.head) + torch.arange(len(rare), device=places.device)
+        folded = torch.cat([self.folded_head, rows @ self.relay.head_proj])
+        return Heads(places, torch.cat([self.head, rows]), folded)
+
+
+def student_class(config: DrafterConfig) -> type[Student]:
+    return RelayStudent if config.relay_size else Student
