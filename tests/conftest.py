@@ -43,6 +43,11 @@ def drafter_folder(tmp_path_factory):
     return tiny.save_random_drafter(tmp_path_factory.mktemp("drafter"), tiny.drafter_config(True))
 
 
+@pytest.fixture(autouse=True)
+def no_registered_drafters(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process; returns its status, stdout and stderr."""

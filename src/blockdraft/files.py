@@ -45,12 +45,18 @@ def require_unused(path: Path, option: str, *, for_file: bool = False) -> None:
         raise BlockdraftError(f"{path} already exists; choose a new {option}")
 
 
+def nearest_folder(path: Path) -> Path:
+    """The folder itself if it exists, or else the closest above it that does."""
+    return next(filter(Path.is_dir, (path, *path.absolute().parents)))
+
+
 @contextmanager
 def creating(path: Path) -> Iterator[Path]:
     """Yield a temporary path for a new file or folder, which appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
+    beside = nearest_folder(path.parent)
+    with tempfile.TemporaryDirectory(dir=beside, prefix=f".{path.name}.") as scratch:
         yield (temporary := Path(scratch) / "new")
+        path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
             path.rmdir()
         temporary.replace(path)

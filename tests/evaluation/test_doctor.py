@@ -126,3 +126,8 @@ def test_a_machine_on_which_rows_are_dear(causes, patient, monkeypatch):
 def test_no_drafter_and_a_useless_one(causes, drafter_folder):
     assert causes("auto") == ["no_drafter"]
     assert causes(drafter_folder)[0] == "weights"
+
+
+def test_a_drafter_that_trained_too_little_is_not_called_damaged(causes, train, tmp_path):
+    train("run", steps=1)
+    assert causes(tmp_path / "run") == ["undertrained"]

@@ -14,10 +14,12 @@ from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.request import Request
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import Tensors
+from blockdraft.text.prompts.layouts import Conversation
 from blockdraft.training.data.answering import answer, concurrency_of
 from blockdraft.training.data.batches import Batches, anchor_positions
 from blockdraft.training.data.corpus import Corpus, Example
 from blockdraft.training.data.prompts import _LEADS, PromptSource
+from blockdraft.training.design import suited_settings
 from blockdraft.training.model import loss
 from blockdraft.training.model.student import Student
 from blockdraft.training.processes import Processes
@@ -167,8 +169,18 @@ def test_the_stored_features_are_the_targets(train, target, tmp_path):
     example = Corpus(tmp_path / "run" / "answers").load(2)
     taps = (*DrafterCheckpoint(tmp_path / "run").config.taps, 3)
     _, features = tiny.feed(target, target.new_cache(0), example.tokens[:-1].tolist(), taps)
-    np.testing.assert_array_equal(example.features, to_bfloat16(features))
-    np.testing.assert_allclose(to_float32(example.features), features, rtol=2**-8)
+    np.testing.assert_allclose(to_float32(example.features), features, rtol=0.07, atol=1e-3)
+
+
+def test_a_shard_keeps_small_channels_beside_huge_ones_and_a_shared_prefix_once(tmp_path):
+    rows = np.float32(np.random.default_rng(0).uniform(1, 2, (30, 64)) * np.logspace(0, 3, 64))
+    texts = [[1] * 10 + [n] * 11 for n in (2, 3)]
+    features = [to_bfloat16(rows[np.r_[:10, n : n + 10]]) for n in (10, 20)]
+    Corpus(tmp_path).add([Example(n, 12, np.array(texts[n]), features[n]) for n in range(2)])
+    assert Tensors(tmp_path / "00000000.safetensors")["features"].nbytes == rows.size
+    for number, wanted in enumerate(features):
+        found = Corpus(tmp_path).load(number).features
+        np.testing.assert_allclose(to_float32(found), to_float32(wanted), rtol=2**-4)
 
 
 def test_a_warm_start_begins_at_the_given_weights(train, drafter_folder, tmp_path):
@@ -203,11 +215,12 @@ def test_a_shared_opening_is_computed_once_and_changes_no_example(model, monkeyp
         return verify(segments, taps)
 
     monkeypatch.setattr(model.target, "verify", counting)
-    in_turn = answer(model.target, (0, 2), requests, lambda: False, concurrency=1)
-    for ours, expected in zip(in_turn, alone, strict=True):
+    openings = [TEXT[:30], TEXT[:9] + TEXT[:3]]
+    together = answer(model.target, (0, 2), requests, lambda: False, 3, openings)
+    for ours, expected in zip(together, alone, strict=True):
         assert np.array_equal(ours.tokens, expected.tokens)
         assert np.array_equal(ours.features, expected.features)
-    assert sum(rows) == sum(len(example.features) for example in alone) - 2 * 30
+    assert sum(rows) == sum(len(example.features) for example in alone) - 2 * 30 + 12
 
 
 def test_a_chat_model_writes_its_own_prompts_on_from_their_leads(model, tmp_path):
@@ -216,6 +229,17 @@ def test_a_chat_model_writes_its_own_prompts_on_from_their_leads(model, tmp_path
     prompts = {n: model.tokenizer.decode(x.prompt) for n, x in curriculum.requests(lambda: False)}
     assert len(set(prompts.values())) == len(_LEADS)
     assert all(lead in prompts[number] for number, lead in enumerate(_LEADS))
+
+
+def test_a_third_of_the_answers_think_and_the_template_is_no_part_of_a_prompts_length(
+    model, tmp_path
+):
+    prompts = [Conversation([{"role": "user", "content": "Hi"}])] * 6
+    recipe = Recipe().updated(suited_settings(model) | {"prompt_tokens": 21})
+    source = PromptSource(model, prompts, recipe, Corpus(tmp_path), Processes())
+    texts = [model.tokenizer.decode(x.prompt) for _, x in source.requests(lambda: False)]
+    assert ["<think>" in text for text in texts] == [True, False, False] * 2
+    assert [model.tokenizer.decode(x) for x in source.openings] == ["<|start|>user\n"]
 
 
 def test_without_prompts_a_base_model_trains_through_pytorch(cli, tmp_path):
@@ -241,7 +265,7 @@ def test_a_model_that_cannot_batch_finishes_one_answer_before_it_starts_another(
 def test_non_finite_steps_are_skipped_and_then_stop_the_run(train, monkeypatch, tmp_path):
     losses, calls = Student.loss, iter(range(10**6))
     monkeypatch.setattr(
-        Student, "loss", lambda *a: losses(*a) * (np.nan if next(calls) == 3 else 1)
+        Student, "loss", lambda *a: losses(*a) * (np.nan if next(calls) == 7 else 1)
     )
     status, _, notes = train("run")
     assert status == 0 and "skipped 1 steps" in notes
@@ -254,7 +278,7 @@ def test_non_finite_steps_are_skipped_and_then_stop_the_run(train, monkeypatch, 
 
 
 def test_unusable_prompts_are_counted_and_all_of_them_is_an_error(train):
-    status, _, notes = train("some", prompt_tokens=28, answers=40)
+    status, _, notes = train("some", prompt_tokens=22, answers=40, thinking="off")
     assert status == 0 and "skipped 30 prompts" in notes
     status, _, notes = train("none", prompt_tokens=2)
     assert status == 1 and "no prompt gave a usable answer; give a larger prompt_tokens" in notes

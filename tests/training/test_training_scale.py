@@ -1,6 +1,7 @@
 """Planning, answers from a server, and several processes."""
 
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -13,16 +14,15 @@ from servers import server_thread
 
 from blockdraft import LLM
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import Tensors
 from blockdraft.serving.limits import Limits
-from blockdraft.training import planning
+from blockdraft.training import planning, trial
 from blockdraft.training.data import gathering
 from blockdraft.training.data.corpus import Corpus
 from blockdraft.training.data.vocabulary import rank_tokens
 from blockdraft.training.recipe import Recipe
+from blockdraft.training.run import Run
 
 
 def test_more_compute_buys_depth_and_slow_answers_get_more_of_the_time(target):
@@ -33,9 +33,20 @@ def test_more_compute_buys_depth_and_slow_answers_get_more_of_the_time(target):
     assert [design(seconds)["num_hidden_layers"] for seconds in (1, 10**7)] == [1, 5]
     assert design(10**7, layers=2)["num_hidden_layers"] == 2
     assert design(10**7, steps=1)["num_hidden_layers"] == 1  # The clock then plays no part.
-    config = DrafterConfig.read(Fields(design(1), "a test"))
-    slow, fast = (planning.answer_share(config, Recipe(), planning.Speeds(x, 1e9)) for x in (5, 99))
-    assert slow > fast
+    assert planning.answer_share(Recipe(), 50, 300) > planning.answer_share(Recipe(), 500, 300)
+
+
+def test_a_hopeless_budget_is_refused_with_one_that_is_not(train, monkeypatch):
+    monkeypatch.setattr(planning.Speeds, "measure", lambda *_: planning.Speeds(50, 1e9))
+    monkeypatch.setattr(trial, "anchors_per_second", lambda *_: 100)
+    monkeypatch.setattr(Run, "train", lambda *_: None)
+    arguments = {"steps": 0, "answers": 0, "answer_tokens": 1000}
+    status, _, notes = train("run", "--minutes", 3, **arguments)
+    assert status == 1 and "too few for any gain" in notes
+    minutes = int(re.search(r"--minutes (\d+)", notes)[1])
+    assert "little or no gain" in train("run", "--minutes", minutes / 4, **arguments)[2]
+    status, _, notes = train("run", "--minutes", minutes, **arguments)
+    assert status == 0 and "expect about 1." in notes and "no gain" not in notes
 
 
 def test_the_papers_recipe_runs_and_can_be_overridden(train, folder, tmp_path):

@@ -17,6 +17,7 @@ from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.drafters.catalog import bundled_drafter, published_drafter, thinking_of
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.registry import registered_drafter
 from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.propose.speculation import TreeProposer
@@ -144,8 +145,9 @@ class Model:
         if drafter != "auto":
             return DrafterCheckpoint(drafter)
         identity = self.target.identity
-        if (bundled := bundled_drafter(identity)) or not (pair := published_drafter(identity.name)):
-            return bundled
+        local = bundled_drafter(identity) or registered_drafter(identity)
+        if local or not (pair := published_drafter(identity.name)):
+            return local
         logger.info("using the published drafter %s", pair.repo)
         try:
             checkpoint = DrafterCheckpoint(pair.repo)
@@ -161,9 +163,11 @@ class Model:
         require_room(checkpoint.name, checkpoint.tensors.nbytes, target.available_memory())
         if isinstance(target, NativeTarget):
             return NativeDrafter(checkpoint, target, paper=paper)
-        from blockdraft.backends.pytorch.drafter import TorchDrafter
+        from blockdraft.backends.pytorch.drafter import TorchDrafter, TorchRelay
 
-        return TorchDrafter(checkpoint, target, paper=paper)
+        return (TorchRelay if checkpoint.config.arch == "relay" else TorchDrafter)(
+            checkpoint, target, paper=paper
+        )
 
 
 def _load_target(name: str, folder: Path, placement: Placement) -> LoadedTarget:

@@ -13,28 +13,37 @@ from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.drafters.export.expanded import check_exportable, expand
 from blockdraft.drafters.export.folders import write_speculators, write_zlab
+from blockdraft.drafters.registry import copy_drafter
 from blockdraft.errors import BlockdraftError, require_extra
 from blockdraft.files import creating, require_unused
 from blockdraft.formats.hub import locate
+
+Layout = Literal["zlab", "speculators", "gguf", "blockdraft"]
 
 
 def export(
     drafter: Annotated[str, Argument(help="A hub id, a folder, or auto for the model's own.")],
     out: Annotated[Path, Option(help="A new folder, or for gguf a new file.")],
-    layout: Annotated[Literal["zlab", "speculators", "gguf"], Option("--format")] = "zlab",
+    layout: Annotated[Layout, Option("--format", help="blockdraft is for sharing.")] = "zlab",
     model: Annotated[str | None, Option(help="By default the one that it was trained for.")] = None,
 ) -> None:
-    """Write a drafter for another engine, and print the command that serves it."""
+    """Write a drafter for another engine or to share, and print the command that serves it."""
     if layout == "gguf":
         require_extra("train", "GGUF", "gguf")
     require_unused(out, "--out", for_file=layout == "gguf")
     if drafter in ("none", "lookup"):
         raise BlockdraftError(f"{drafter} has no weights to export; name a trained drafter")
     checkpoint = None if drafter == "auto" else DrafterCheckpoint(drafter)
+    if checkpoint and layout == "blockdraft":
+        return _share(checkpoint, out)
+    if checkpoint:
+        check_exportable(checkpoint)
     model = model or (_recorded_model(checkpoint) if checkpoint else DEFAULT_MODEL)
     loaded = Model.load(model, Placement(device="cpu"))
     if not (checkpoint := checkpoint or loaded.find_drafter("auto")):
         raise BlockdraftError(f"no drafter is known for {model}; name one")
+    if layout == "blockdraft":
+        return _share(checkpoint, out)
     check_exportable(checkpoint)
     checkpoint.check_shape(loaded.target.identity)
 
@@ -51,6 +60,15 @@ def export(
             has_mrope = b"mrope_section" in (locate(model) / "config.json").read_bytes()
             write_gguf(expanded, loaded, has_mrope, path)
     write(shlex.join(_serving_command(layout, checkpoint.config, model, str(out))) + "\n")
+    return None
+
+
+def _share(drafter: DrafterCheckpoint, out: Path) -> None:
+    with creating(out) as folder:
+        copy_drafter(drafter, folder)
+    model = drafter.side.section("target").get("name", "MODEL")
+    command = ["blockdraft", "generate", "--model", str(model), "--drafter", str(out), "Hello"]
+    write(shlex.join(command) + "\n")
 
 
 def _recorded_model(drafter: DrafterCheckpoint) -> str:

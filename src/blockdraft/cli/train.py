@@ -27,7 +27,9 @@ def train(
     out: Annotated[Path, Option(help="The run's folder, which is also the drafter.")],
     files: PromptFiles = None,
     minutes: Annotated[float, Option(help="For the whole run; raise it to go on.")] = 30,
-    arch: Annotated[str | None, Option(help="dflash, or by default dflash2.")] = None,
+    arch: Annotated[
+        str | None, Option(help="relay, or one that can be exported: dflash, dflash2 or dspark.")
+    ] = None,
     init: Annotated[str | None, Option(help="A drafter to start from, or auto.")] = None,
     preset: Annotated[Literal["paper"] | None, Option(help="The paper's whole recipe.")] = None,
     settings: Annotated[
@@ -62,6 +64,7 @@ def train(
     with Processes.joined(on_cpu=placement.stays_on_cpu) as processes:
         if not processes.leads:
             logging.getLogger("blockdraft").setLevel(logging.ERROR)
+        folder = RunFolder(out, processes)
         threads = where.threads or max(1, default_threads() // processes.neighbours)
         on_gpu = processes.device and processes.device.type == "cuda"
         device = str(processes.device) if on_gpu else where.device
@@ -72,13 +75,11 @@ def train(
         if preset:
             changes = paper_settings(loaded.target.identity) | changes
 
-        folder, session = (
-            RunFolder(out, processes),
-            Session(minutes, threads, started, endpoint, tensorboard),
-        )
+        session = Session(minutes, threads, started, endpoint, tensorboard)
+        run = Run(loaded, folder, sets, changes, start, session)
         with folder.locked(), progress_bars(shown=processes.leads) as progress:
             try:
-                Run(loaded, folder, sets, changes, start, session).train(progress)
+                run.train(progress)
             except KeyboardInterrupt:
                 note("interrupted; the same command continues from the last save")
                 raise

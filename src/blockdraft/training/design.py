@@ -1,20 +1,39 @@
-"""The config.json of a new drafter, in the spelling that other engines agree on."""
+"""A new drafter's design: the settings that suit its model, and its config.json."""
 
 import math
 from typing import Any
 
+from blockdraft.api.loading import Model
 from blockdraft.drafters.config import ARCHITECTURES
 from blockdraft.errors import BlockdraftError
 from blockdraft.models.identity import Identity
+from blockdraft.training.hardware import device_of
 from blockdraft.training.recipe import Recipe
 
 _CONV_GROUP = 16
 _RELAY_HEAD_DIM = 64
+_WIDEST_ON_CPU, _NARROW_WIDTH = 640, 512
+_LARGE_VOCABULARY = 65_536
 _MOST_SHARDS = 8  # Of tensor parallelism, which has to divide the heads.
 
 
+def suited_settings(model: Model, arch: object = None) -> dict[str, object]:
+    """The defaults of a new run for this model and, if one was chosen, this design."""
+    identity, on_cpu = model.target.identity, device_of(model.target).type == "cpu"
+    settings: dict[str, object] = {}
+    if model.tokenizer.has_thinking_switch:
+        settings["thinking"] = "mixed"
+    if arch == "relay":
+        settings |= {"arch": "relay", "taps": 4}
+        if on_cpu and identity.hidden_size > _WIDEST_ON_CPU:
+            settings["width"] = _NARROW_WIDTH
+        if identity.vocab_size > _LARGE_VOCABULARY:
+            settings["vocabulary"] = 2 * Recipe.vocabulary
+    return settings
+
+
 def drafter_config(recipe: Recipe, target: Identity, mask_token: int) -> dict[str, Any]:
-    """The plan must have settled `arch`, `layers`, `block_size` and `taps`."""
+    """In the spelling that other engines agree on. The plan has settled the recipe's sizes."""
     is_relay, width = recipe.arch == "relay", recipe.width or target.hidden_size
     if width > target.hidden_size or (width < target.hidden_size and not is_relay):
         raise BlockdraftError(

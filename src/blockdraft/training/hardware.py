@@ -9,10 +9,16 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from blockdraft.backends.protocols import LoadedTarget
+
 _BUCKET = 32
 
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_SETTINGS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
+
+
+def device_of(target: LoadedTarget) -> torch.device:
+    return torch.device(getattr(target, "device", "cpu"))
 
 
 def working_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Fitting a run to its time: how large a drafter, and how long to answer before training it."""
+"""Fitting a run to its time: how large a drafter, how long to answer, and what to expect."""
 
 import logging
 import math
@@ -6,28 +6,33 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.backends.pytorch.linear import matmul
 from blockdraft.drafters.config import DrafterConfig
+from blockdraft.errors import BlockdraftError
 from blockdraft.evaluation.bench.rows import pass_seconds
 from blockdraft.formats.fields import Fields
 from blockdraft.training.data.answering import concurrency_of
 from blockdraft.training.design import drafter_config
-from blockdraft.training.hardware import working_dtype
+from blockdraft.training.hardware import device_of, working_dtype
 from blockdraft.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
 _DEPTHS = (5, 3, 2)
-_ANCHORS_PER_PARAMETER = 1  # A deeper drafter pays only once it can see this many.
+_ANCHORS_PER_PARAMETER = 1  # A deeper drafter pays only once it can train on this many.
 _BLOCK_ON_CPU, _BLOCK_ON_GPU = 5, 16
 _EPOCHS = 3  # The time is split so that training reads the answers about this often.
 _ANSWER_SHARES = 0.25, 0.7
 _ROWS_PER_ANSWER_TOKEN = 1.5  # Prompts take rows, and disk, too.
 _SAVED_BYTES_PER_PARAMETER = 32  # The state and the drafter, both twice while they are replaced.
 _TRAINING_EFFICIENCY = 0.5  # A step's arithmetic, as a share of a bare product's speed.
+# Held-out tau by the anchors trained on, for SmolLM2-135M (docs/training.md).
+_LEARNING_CURVE = {1e3: 1.0, 4e4: 1.4, 3e5: 1.7, 1.8e7: 2.45}
+_HOPELESS_ANCHORS, _USEFUL_ANCHORS = 15_000, 150_000
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,10 @@ class Speeds:
         return cls(members * rows / seconds / _ROWS_PER_ANSWER_TOKEN, members * flops)
 
     def anchors(self, config: DrafterConfig, recipe: Recipe) -> float:
-        """Trained on in a second."""
+        """Trained on in a second, by arithmetic alone."""
         vocabulary = min(recipe.trained_vocabulary or math.inf, config.decoder.vocab_size)
         per_slot = 6 * (_parameters(config) + vocabulary * config.decoder.hidden_size)
         return _TRAINING_EFFICIENCY * self.flops / (config.block_size * per_slot)
-
-
-def device_of(target: LoadedTarget) -> torch.device:
-    return torch.device(getattr(target, "device", "cpu"))
 
 
 def design(
@@ -76,16 +77,17 @@ def design(
 
     def affordable(layers: int) -> bool:
         config = DrafterConfig.read(Fields(with_depth(layers), "the drafter's settings"))
+        rate = speeds.anchors(config, recipe)
         anchors = recipe.steps * recipe.batch * recipe.anchors or (
-            seconds * (1 - answer_share(config, recipe, speeds)) * speeds.anchors(config, recipe)
+            seconds * (1 - answer_share(recipe, speeds.answer_tokens, rate)) * rate
         )
         return anchors >= _ANCHORS_PER_PARAMETER * _parameters(config)
 
     return with_depth(recipe.layers or next(filter(affordable, _DEPTHS), 1))
 
 
-def answer_share(config: DrafterConfig, recipe: Recipe, speeds: Speeds) -> float:
-    share = 1 / (1 + _EPOCHS * speeds.answer_tokens / speeds.anchors(config, recipe))
+def answer_share(recipe: Recipe, tokens_per_second: float, anchors_per_second: float) -> float:
+    share = 1 / (1 + _EPOCHS * tokens_per_second / anchors_per_second)
     return recipe.answer_share or round(min(max(share, _ANSWER_SHARES[0]), _ANSWER_SHARES[1]), 2)
 
 
@@ -94,41 +96,104 @@ def saving_bytes(config: DrafterConfig) -> int:
     return _SAVED_BYTES_PER_PARAMETER * _parameters(config)
 
 
-def announce(
-    config: DrafterConfig,
-    recipe: Recipe,
-    speeds: Speeds,
-    prompts: int,
-    answering: float,
-    seconds: float,
-) -> None:
-    """`prompts` is 0 where the model writes its own. `answering` is a part of `seconds`."""
-    answers = min(filter(None, (recipe.answers, prompts)), default=0)
-    tokens = answers * recipe.answer_tokens or math.inf
-    is_timed = not recipe.answers and answering * speeds.answer_tokens < tokens
-    tokens = answering * speeds.answer_tokens if is_timed else tokens
-    training = seconds - min(answering, tokens / speeds.answer_tokens)
-    stored = (
-        tokens * _ROWS_PER_ANSWER_TOKEN * 2 * (len(config.taps) + 1) * config.decoder.hidden_size
-    )
-    parameters = _parameters(config)
-    logger.info(
-        "plan: answer %s (about %s tokens and %.1f GB of disk), then train %.1fM parameters "
-        "(layers=%d, block_size=%d) for %s, in about %.1f GB of memory beside the model",
-        f"for {answering / 60:.1f} minutes" if is_timed else f"{answers} prompts",
-        f"{float(f'{tokens:.2g}'):,.0f}",
-        (min(stored, recipe.cache_gb * 1e9) + saving_bytes(config)) / 1e9,
-        *(parameters / 1e6, config.decoder.layers, config.block_size),
-        f"{recipe.steps} steps" if recipe.steps else f"{training / 60:.1f} minutes",
-        1.2 + 4 * parameters * (6 + recipe.batch) / 1e9,
-    )
-    for name, phase in (("answers", "answering"), ("steps", "training")):
-        if amount := getattr(recipe, name):
-            logger.info(
-                "%s goes by %s=%d, not by --minutes; --set %s=0 brings back the clock",
-                *(phase, name, amount, name),
+@dataclass(frozen=True)
+class Plan:
+    config: DrafterConfig
+    recipe: Recipe
+    prompts: int  # 0 where the model writes its own.
+    tokens_per_second: float
+    anchors_per_second: float
+    seconds: float  # For answering and training.
+    answer_share: float
+    overhead: float  # The rest of the run's seconds: starting, and measuring the result.
+
+    @property
+    def answering(self) -> float:
+        return self.answer_share * self.seconds
+
+    @property
+    def answers(self) -> int:
+        """0 if the clock ends answering before the prompts run out."""
+        recipe = self.recipe
+        answers = min(filter(None, (recipe.answers, self.prompts)), default=0)
+        in_time = answers * recipe.answer_tokens <= self.answering * self.tokens_per_second
+        return answers if recipe.answers or in_time else 0
+
+    @property
+    def tokens(self) -> float:
+        return self.answers * self.recipe.answer_tokens or self.answering * self.tokens_per_second
+
+    @property
+    def training(self) -> float:
+        return self.seconds - min(self.answering, self.tokens / self.tokens_per_second)
+
+    @property
+    def anchors(self) -> float:
+        recipe = self.recipe
+        by_steps = recipe.steps * recipe.batch * recipe.anchors
+        return by_steps or self.training * self.anchors_per_second
+
+    @property
+    def useful_minutes(self) -> int:
+        """The --minutes in which this machine trains a drafter that clearly adds to lookup."""
+        seconds = _USEFUL_ANCHORS * (
+            1 / self.anchors_per_second + 1 / _EPOCHS / self.tokens_per_second
+        )
+        return math.ceil(_rounded((seconds + self.overhead) / 60))
+
+    def refuse_if_hopeless(self) -> None:
+        """Whoever sets the amounts of work has decided them."""
+        too_few_tokens = not self.answers and self.tokens < _HOPELESS_ANCHORS / _EPOCHS
+        if not self.recipe.steps and (too_few_tokens or self.anchors < _HOPELESS_ANCHORS):
+            steps = max(0, self.anchors) / self.recipe.batch / self.recipe.anchors
+            raise BlockdraftError(
+                f"this time allows about {steps:.0f} steps on {_rounded(self.tokens):,.0f} tokens, "
+                f"too few for any gain; a useful drafter takes about --minutes "
+                f"{self.useful_minutes} on this machine"
             )
+
+    def announce(self, *, from_scratch: bool) -> None:
+        config, recipe, parameters = self.config, self.recipe, _parameters(self.config)
+        stored = self.tokens * _ROWS_PER_ANSWER_TOKEN * config.target_hidden_size
+        stored *= len(config.taps) + (config.arch != "relay")
+        logger.info(
+            "plan: answer %s (about %s tokens and %.1f GB of disk), then train %.1fM parameters "
+            "(arch=%s, width=%d, layers=%d, block_size=%d) for %s, in about %.1f GB of memory "
+            "beside the model",
+            f"{self.answers} prompts" if self.answers else f"for {self.answering / 60:.1f} minutes",
+            f"{_rounded(self.tokens):,.0f}",
+            (min(stored, recipe.cache_gb * 1e9) + saving_bytes(config)) / 1e9,
+            *(parameters / 1e6, config.arch, config.decoder.hidden_size, config.decoder.layers),
+            config.guesses + 1,
+            f"{recipe.steps} steps" if recipe.steps else f"{self.training / 60:.1f} minutes",
+            1.2 + 4 * (parameters * (6 + recipe.batch) + _embeddings(config)) / 1e9,
+        )
+        if from_scratch:
+            # Reading the same answers again soon stops paying.
+            fresh = max(1, min(self.anchors, 2 * _EPOCHS * self.tokens))
+            sizes, taus = zip(*_LEARNING_CURVE.items(), strict=True)
+            logger.info(
+                "expect about %.1f tokens a pass from the drafter alone%s; one that clearly adds "
+                "to lookup takes about %d minutes here, and %s tokens of answers",
+                np.interp(math.log(fresh), np.log(sizes), taus),
+                ", and little or no gain over lookup" if fresh < _USEFUL_ANCHORS / 2 else "",
+                *(self.useful_minutes, f"{_USEFUL_ANCHORS // _EPOCHS:,}"),
+            )
+        for name, phase in (("answers", "answering"), ("steps", "training")):
+            if amount := getattr(recipe, name):
+                logger.info(
+                    "%s goes by %s=%d, not by --minutes; --set %s=0 brings back the clock",
+                    *(phase, name, amount, name),
+                )
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.2g}")
 
 
 def _parameters(config: DrafterConfig) -> int:
     return sum(map(math.prod, config.shapes().values()))
+
+
+def _embeddings(config: DrafterConfig) -> int:
+    return config.decoder.vocab_size * config.target_hidden_size

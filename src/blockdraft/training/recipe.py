@@ -13,6 +13,7 @@ _SAMPLED_EVERY = 5
 _SAMPLED_TEMPERATURE = 0.7
 _LONG_EVERY = 8 * _SAMPLED_EVERY
 _VALIDATION_EVERY = 32
+_THINKING_EVERY = 3
 
 # The settings that shape the drafter, which a warm start takes from its checkpoint.
 DESIGN_SETTINGS = (
@@ -21,6 +22,7 @@ DESIGN_SETTINGS = (
 )
 _CHOICES = {
     "arch": tuple(ARCHITECTURES),
+    "thinking": ("default", "mixed", "on", "off"),
     "loss": ("dpace", "decay"),
     "optimizer": ("soap", "adamw"),
     "schedule": ("linear", "cosine"),
@@ -34,7 +36,7 @@ _ABOVE_ZERO = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """docs/training.md describes each setting."""
+    """docs/training.md describes each setting. `suited_settings` changes some for a new run."""
 
     # The drafter. A size of 0 is left to the plan.
     arch: str = "dflash2"
@@ -55,6 +57,7 @@ class Recipe:
     prompt_tokens: int = 256
     answer_tokens: int = 256
     long_tokens: int = 1000
+    thinking: str = "default"
     # The optimisation.
     loss: str = "dpace"
     label_temperature: float = 0.5
@@ -100,6 +103,11 @@ class Recipe:
         """How the prompt at this place in the run's order is answered."""
         sampled = number % _SAMPLED_EVERY == _SAMPLED_EVERY - 1
         return Sampling(_SAMPLED_TEMPERATURE * sampled, seed=(self.seed << 32) + number)
+
+    def thinks(self, number: int) -> bool | None:
+        """The thinking mode of this answer; None leaves it to the chat template."""
+        mixed = number % _THINKING_EVERY == 0
+        return {"mixed": mixed, "on": True, "off": False}.get(self.thinking)
 
     def runs_on(self, number: int) -> bool:
         """Whether the model writes past the end of this answer, taking both sides of the chat."""

@@ -1,6 +1,6 @@
 """The PyTorch drafter module behind the engine's Drafter protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from blockdraft.arrays import Floats
+from blockdraft.arrays import Floats, Ints
 from blockdraft.backends.pytorch.model import Context, DrafterModel
+from blockdraft.backends.pytorch.relay import Relay
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch, upload
 from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
+from blockdraft.drafters.relay import RelayContext, RelayDrafter, Scored
 from blockdraft.drafters.selector import PROJECTION, BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
 
@@ -26,6 +28,20 @@ class Memory:
     length: int = 0
     layers: list[Context] = field(default_factory=list)
 
+    def append(self, layers: list[Context], window: int | None) -> None:
+        self.length += layers[0].keys.shape[1]
+        kept = slice(-window if window else None, None)
+        for index, old in enumerate(self.layers):
+            pairs = zip(old, layers[index], strict=True)
+            layers[index] = Context(*(torch.cat([a[:, kept], b], dim=1) for a, b in pairs))
+        self.layers = layers
+
+
+def _loader(checkpoint: DrafterCheckpoint, target: TorchTarget[Any]) -> Callable[[str], Tensor]:
+    # Fusing features overflows float16, and then nothing would ever be accepted.
+    dtype = torch.float32 if target.dtype == torch.float16 else target.dtype
+    return lambda name: to_torch(checkpoint.tensors[name]).to(target.device, dtype)
+
 
 class TorchDrafter:
     def __init__(
@@ -36,15 +52,11 @@ class TorchDrafter:
         windows = config.windows(paper=paper)
         self.window = max(windows) if all(windows) else None
         self._device = target.device
-        # Fusing features overflows float16, and then nothing would ever be accepted.
-        self._dtype = torch.float32 if target.dtype == torch.float16 else target.dtype
-
-        def load(name: str) -> Tensor:
-            return to_torch(tensors[name]).to(self._device, self._dtype)
-
+        load = _loader(checkpoint, target)
         with torch.device("meta"):
             self._model = DrafterModel(config, windows)
         self._model.load_state_dict({n: load(n) for n in self._model.state_dict()}, assign=True)
+        self._dtype = self._model.fc.weight.dtype
         self._embedding = load(OWN_EMBEDDING) if OWN_EMBEDDING in tensors else target.embedding
         self._projection = load(PROJECTION) if PROJECTION in tensors else None
 
@@ -63,13 +75,9 @@ class TorchDrafter:
     @torch.no_grad()
     def extend(self, context: Memory, chunks: Sequence[Tensor]) -> None:
         features = torch.cat(list(chunks)).to(self._dtype)
-        layers = self._model.contexts(self._model.fuse(features), context.length)
-        kept = slice(-self.window if self.window else None, None)
-        for index, old in enumerate(context.layers):
-            pairs = zip(old, layers[index], strict=True)
-            layers[index] = Context(*(torch.cat([a[:, kept], b], dim=1) for a, b in pairs))
-        context.layers = layers
-        context.length += len(features)
+        context.append(
+            self._model.contexts(self._model.fuse(features), context.length), self.window
+        )
 
     @torch.no_grad()
     def draft(self, contexts: Sequence[Memory], texts: Sequence[Tokens]) -> list[BlockDraft]:
@@ -96,5 +104,55 @@ class TorchDrafter:
 
 
 def _slot(block: Floats, top_k: int, index: int) -> Slot:
-    places, logits, projection = np.split(block[index], [top_k, 2 * top_k])
-    return Slot(places.astype(np.int64), logits, projection)
+    return Slot(*_split(block[index], top_k))
+
+
+def _split(row: Floats, top_k: int) -> tuple[Ints, Floats, Floats]:
+    places, logits, rest = np.split(row, [top_k, 2 * top_k])
+    return places.astype(np.int64), logits, rest
+
+
+class TorchRelay(RelayDrafter[Memory]):
+    """Each guess waits for the device, so on a GPU the other designs draft faster."""
+
+    def __init__(
+        self, checkpoint: DrafterCheckpoint, target: TorchTarget[Any], *, paper: bool = False
+    ) -> None:
+        super().__init__(checkpoint, target, paper=paper)
+        self._device, self._embedding = target.device, target.embedding
+        load = _loader(checkpoint, target)
+        with torch.device("meta"):
+            self._model = DrafterModel(self._config, self._windows)
+            self._relay = self._model.relay = Relay(self._config)
+        self._model.load_state_dict({n: load(n) for n in self._model.state_dict()}, assign=True)
+        self._head = to_torch(self._folded_head()).to(self._relay.head_proj)
+
+    def _new_cache(self) -> Memory:
+        return Memory()
+
+    @torch.no_grad()
+    def _read(self, cache: Memory, chunks: Sequence[Tensor], following: Ints) -> Tensor:
+        fused = self._model.fuse(torch.cat(list(chunks)).to(self._head), self._embed(following))
+        cache.append(self._model.contexts(fused, cache.length), self.window)
+        return fused[-1]
+
+    @torch.no_grad()
+    def _blocks(self, contexts: Sequence[RelayContext[Memory]]) -> list[tuple[Tensor, ...]]:
+        def slots(memory: Memory, newest: Tensor) -> tuple[Tensor, ...]:
+            x, start = self._relay.block(newest[None]), torch.tensor([memory.length])
+            return self._model.run_layers(memory.layers, x, start, memory.length)[0].unbind()
+
+        return [slots(context.cache, context.newest) for context in contexts]
+
+    @torch.no_grad()
+    def _step(self, slot: Tensor, token: int, previous: Tensor | None) -> Scored:
+        if previous is not None:
+            slot = self._relay(slot, self._embed([token])[0], previous)
+        normed = self._model.norm(slot)
+        logits, places = (self._head @ normed).topk(self._top_k)
+        parts = [places, logits, self._relay.head_proj @ normed]
+        row = to_numpy(torch.cat([part.float() for part in parts]))
+        return Scored(slot, *_split(row, self._top_k))
+
+    def _embed(self, tokens: Sequence[int] | Ints) -> Tensor:
+        return self._relay.embed(self._embedding[upload(tokens, self._device)].to(self._head))

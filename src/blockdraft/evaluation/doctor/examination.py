@@ -26,6 +26,7 @@ _USUAL_TAU = 2.0  # Expected of a drafter that recorded none.
 # fall far; beside a known difference from training, a little is enough.
 _FAR_BELOW, _BELOW = 0.45, 0.85
 _WORTHWHILE_SPEEDUP = 1.1
+_UNDERTRAINED_TAU = 1.25
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class _Examination:
     ) -> tuple[Repair, Result] | None:
         """Each cause's edits are screened on a few anchors, and the best is tried on all."""
         few, winners = probes.shortened(_SCREENING_ANCHORS), []
-        longest = max(probe.context + len(probe.answer) for probe in probes.items)
+        longest = max(len(probe.context) + len(probe.answer) for probe in probes.items)
 
         for rivals in repairs(self._checkpoint, self._model, longest):
             if rivals[0].cause in mended:
@@ -162,6 +163,17 @@ class _Examination:
         if not result.finite:
             fix = "run the model in bfloat16 or float32, or fetch the drafter's weights again"
             yield Finding("overflow", "the drafter's logits are not finite", fix, shortfall)
+            return
+
+        training = self._checkpoint.side.section("training")
+        if training and max(tau, self._recorded or 1) < _UNDERTRAINED_TAU:
+            evidence = (
+                f"τ is {tau:.2f}, and {training.get('steps')} steps of training reached no more"
+            )
+            fix = (
+                "repeat its `blockdraft train` command with more --minutes, or use --drafter lookup"
+            )
+            yield Finding("undertrained", evidence, fix, _USUAL_TAU - tau)
             return
 
         if model.tokenizer.has_thinking_switch:
@@ -197,7 +209,7 @@ class _Examination:
 
     def _machine(self, result: Result) -> Iterator[Finding]:
         """Whether good guesses could pay for the passes that make and check them."""
-        sizes = range(1, min(self._checkpoint.config.block_size, 6) + 1)
+        sizes = range(1, min(self._checkpoint.config.guesses + 1, 6) + 1)
         started = time.monotonic()
         measure = partial(pass_seconds, self._model.target, rows=sizes, sampling=Sampling())
         seconds = measure(repeats=1)

@@ -28,7 +28,7 @@ class Probe:
     prompt: list[Features]  # In chunks.
     answer: list[int]
     features: list[Features]  # A row for each token of the answer but the last.
-    context: int  # The prompt's tokens.
+    context: list[int]  # The prompt's tokens.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Probes:
             if not any(job.prefilling for job in engine.jobs):
                 deadline = min(deadline, time.monotonic() + seconds)
         items = [
-            Probe(prompt, job.output, answer, len(job.request.prompt))
+            Probe(prompt, job.output, answer, list(job.request.prompt))
             for job, (prompt, answer) in rows.items()
             if answer
         ]
@@ -97,7 +97,7 @@ class Probes:
             drafter.extend(context, [chunk[:, columns] for chunk in probe.prompt])
             for place, features in enumerate(probe.features):
                 started = time.perf_counter()
-                (draft,) = drafter.draft([context], [probe.answer[: place + 1]])
+                (draft,) = drafter.draft([context], [probe.context + probe.answer[: place + 1]])
                 times.append(time.perf_counter() - started)
                 scores.append(_judge(draft, probe.answer[place:]))
                 drafter.extend(context, [features[:, columns]])

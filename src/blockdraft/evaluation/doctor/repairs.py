@@ -51,6 +51,8 @@ def repairs(checkpoint: DrafterCheckpoint, model: Model, longest: int) -> Iterat
     """The rival repairs for each setting. `longest` is the most tokens that they will meet."""
     current, recorded = checkpoint.config.interpretation(), checkpoint.side.section("trained_as")
     for key, values in _candidates(checkpoint, model, longest).items():
+        if checkpoint.config.arch == "relay" and key in ("mask_token_id", "input_embedding_scale"):
+            continue  # It has no use for them.
         if is_recorded := recorded.get(key, current[key]) != current[key]:
             values = [recorded[key]]
         if others := [value for value in values if value != current[key]]:

@@ -1,7 +1,7 @@
 """Having the target answer prompts, many at a time, and keeping the features that it computes."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,16 +10,14 @@ import numpy as np
 from blockdraft.arrays import Array, Ints, to_bfloat16
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.engine.loop import Engine
-from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.protocols import Features, Target
+from blockdraft.engine.protocols import Features, Target, Tokens
 from blockdraft.engine.request import Job, Request
 from blockdraft.text.loops import is_loop
 from blockdraft.training.data.corpus import Example
 
-_CONCURRENCY = 24  # Enough rows for a pass to be bound by arithmetic rather than by memory.
+_CONCURRENCY = 32  # Enough rows for a pass to be bound by arithmetic rather than by memory.
 _LOOP_CHECK_INTERVAL = 16
-_PREFIX_BYTES = 128 << 20  # Prompts share their system turn, which is then computed only once.
 
 
 def concurrency_of(target: LoadedTarget) -> int:
@@ -33,14 +31,27 @@ def answer(
     requests: Iterable[tuple[int, Request]],
     is_over: Callable[[], bool],
     concurrency: int,
+    openings: Sequence[Tokens] = (),
 ) -> Iterator[Example]:
     """Yield an example for each numbered request, in order of completion.
 
     Requests are drawn only as room frees up. An answer is cut short once it loops, and all
-    are when time `is_over`.
+    are when time `is_over`. What a prompt shares with one of the `openings` is computed once.
     """
-    engine, waiting = Engine(target, Proposer(taps), PrefixCache(_PREFIX_BYTES)), iter(requests)
+    engine, waiting = Engine(target, Proposer(taps)), iter(requests)
     running: dict[Job, tuple[int, list[Array]]] = {}
+    known: list[tuple[Job, Array]] = []
+
+    def start(request: Request) -> tuple[Job, list[Array]]:
+        if not known:
+            known.extend(_read(target, taps, opening) for opening in openings if opening)
+        job = engine.submit(request)
+        shared = [shared_length(x.request.prompt, request.prompt[:-1]) for x, _ in known]
+        if not any(shared):
+            return job, []
+        opening, features = known[int(np.argmax(shared))]
+        job.cache.copy_from(opening.cache, max(shared))
+        return job, [features[: job.cache.length]]
 
     def finish(job: Job) -> Example:
         engine.cancel(job)
@@ -49,8 +60,8 @@ def answer(
 
     while not is_over():
         for number, request in islice(waiting, concurrency - len(running)):
-            job = engine.submit(request)
-            running[job] = number, [_stored(features) for features in job.features]
+            job, rows = start(request)
+            running[job] = number, rows
         if not running:
             return
         for job, _, features, _ in engine.step():
@@ -62,19 +73,35 @@ def answer(
     yield from [finish(job) for job in list(running) if job.steps]
 
 
+def shared_length(a: Tokens, b: Tokens) -> int:
+    return next(
+        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
+
+
+def _read(target: Target[Any], taps: tuple[int, ...], tokens: Tokens) -> tuple[Job, Array]:
+    """A finished job whose cache holds these tokens, and their features."""
+    engine, rows = Engine(target, Proposer(taps)), []
+    job = engine.submit(Request(tokens, max_tokens=1))
+    while engine.jobs:
+        (event,) = engine.step()
+        if job.error:
+            raise job.error
+        rows.append(_stored(event.features))
+    return job, np.concatenate(rows)
+
+
 class FeatureReader:
     """Computes the features that `answer` keeps, for a text that is already written."""
 
     def __init__(self, target: LoadedTarget, taps: tuple[int, ...]) -> None:
         self.taps = taps
-        self.bytes_per_token = 2 * len(taps) * target.identity.hidden_size
+        self.bytes_per_token = len(taps) * target.identity.hidden_size
         self._target, self._turn = target, threading.Lock()
 
     def __call__(self, tokens: Ints) -> Array:
-        request = Request(tokens[:-1].tolist(), max_tokens=1)
         with self._turn:
-            (example,) = answer(self._target, self.taps, [(0, request)], lambda: False, 1)
-        return example.features
+            return _read(self._target, self.taps, tokens[:-1].tolist())[1]
 
 
 def _stored(features: Features) -> Array:

@@ -12,7 +12,7 @@ from blockdraft.drafters.config import DrafterConfig
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.prompts.layouts import Conversation
 from blockdraft.training.data.answering import FeatureReader, answer, concurrency_of
-from blockdraft.training.data.corpus import NO_FEATURES, Corpus, Example
+from blockdraft.training.data.corpus import NO_FEATURES, Corpus, Example, stored_taps
 from blockdraft.training.data.prompts import PromptSource
 from blockdraft.training.interrupts import unwinding_on_termination
 from blockdraft.training.output.folder import RunFolder
@@ -42,8 +42,7 @@ class Gatherer:
         endpoint: "Endpoint | None",
     ) -> None:
         self._model, self._recipe, self._folder, self._endpoint = model, recipe, folder, endpoint
-        taps = (*config.taps, model.target.identity.layers - 1)
-        self._features = FeatureReader(model.target, taps)
+        self._features = FeatureReader(model.target, stored_taps(config, model.target.identity))
         self._corpus = Corpus(folder.answers, self._features)
         self._prompt_source = PromptSource(model, prompts, recipe, self._corpus, folder.processes)
         free = folder.free_bytes() - saving_bytes(config) - _DISK_MARGIN
@@ -101,7 +100,8 @@ class Gatherer:
             examples = answer_remotely(self._endpoint, self._model, requests, is_over)
         else:
             target, taps = self._model.target, self._features.taps
-            examples = answer(target, taps, requests, is_over, concurrency_of(target))
+            openings = self._prompt_source.openings
+            examples = answer(target, taps, requests, is_over, concurrency_of(target), openings)
         for example in examples:
             if example.answer_length < 2:
                 self._short += 1

@@ -12,7 +12,7 @@ from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.prompts.layouts import Conversation
 from blockdraft.text.tokenizer import Prompt
-from blockdraft.training.data.answering import answer, concurrency_of
+from blockdraft.training.data.answering import answer, concurrency_of, shared_length
 from blockdraft.training.data.corpus import Corpus
 from blockdraft.training.processes import Processes
 from blockdraft.training.recipe import Recipe
@@ -39,12 +39,16 @@ class PromptSource:
         self.unusable = 0  # Prompts met so far that were too long, repeated or refused.
         self._model, self._prompts, self._recipe, self._corpus = model, prompts, recipe, corpus
         self._processes = processes
+        # What the chat template puts before a user's first words, in each thinking mode.
+        pairs = ([self._encode(number, text) for text in "a1"] for number in range(2))
+        self.openings = list(dict.fromkeys(tuple(a[: shared_length(a, b)]) for a, b in pairs))
 
     def requests(self, is_over: Callable[[], bool]) -> Iterator[tuple[int, Request]]:
         """This process's share of the numbered requests that the corpus has no answer to yet."""
         model, recipe = self._model, self._recipe
-        longest = min(recipe.prompt_tokens, model.target.max_positions - 3)
         for number, tokens in self._given() if self._prompts else self._invented(is_over):
+            opening = max(shared_length(tokens, opening) for opening in self.openings)
+            longest = min(opening + recipe.prompt_tokens, model.target.max_positions - 3)
             if not 0 < len(tokens) <= longest:
                 self.unusable += 1
                 continue
@@ -57,9 +61,12 @@ class PromptSource:
         is_ours = self._recipe.answerer(number, self._processes.size) == self._processes.rank
         return is_ours and number not in self._corpus
 
-    def _encode(self, prompt: Prompt, tools: list[dict[str, Any]] | None = None) -> list[int]:
+    def _encode(
+        self, number: int, prompt: Prompt, tools: list[dict[str, Any]] | None = None
+    ) -> list[int]:
+        thinking = self._recipe.thinks(number)
         try:
-            return self._model.tokenizer.encode(prompt, tools=tools)
+            return self._model.tokenizer.encode(prompt, thinking=thinking, tools=tools)
         except BlockdraftError:
             return []
 
@@ -68,7 +75,7 @@ class PromptSource:
         for number, index in enumerate(order[: self._recipe.answers or None]):
             if self._is_due(number):
                 prompt = self._prompts[index]
-                yield number, self._encode(prompt.messages, prompt.tools)
+                yield number, self._encode(number, prompt.messages, prompt.tools)
 
     def _invented(self, is_over: Callable[[], bool]) -> Iterator[tuple[int, list[int]]]:
         """Sampled from an open user turn, or from the start of a document."""
@@ -89,10 +96,10 @@ class PromptSource:
         numbers = range(recipe.answers) if recipe.answers else count()
         requests = (request(number) for number in numbers if self._is_due(number))
         concurrency = max(1, concurrency_of(model.target) // 2)
-        for written in answer(model.target, (), requests, is_over, concurrency):
+        for written in answer(model.target, (), requests, is_over, concurrency, [opening]):
             tokens = [
                 t for t in written.tokens[len(opening) :].tolist() if t not in model.eos_tokens
             ]
-            prompt = self._encode(tokenizer.decode(tokens).strip())
+            prompt = self._encode(written.number, tokenizer.decode(tokens).strip())
             yield written.number, [] if tuple(prompt) in seen else prompt
             seen.add(tuple(prompt))

@@ -5,6 +5,8 @@ refreshed sparingly. That keeps the cost to a fraction of a small CPU batch's, w
 published implementations exceed.
 """
 
+import threading
+
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ _BASIS_EVERY = 24
 _WIDEST_BASIS = 2048
 # Gains and kernels are of size 1, where a matrix's entries are of size 1 / sqrt(width).
 _GAIN_SPEEDUP = 4.0
+_CUDA_SOLVER = threading.Lock()  # It loads on first use, and fails if two threads ask at once.
 
 
 class WeightOptimizer:
@@ -78,11 +81,21 @@ class WeightOptimizer:
             if not sizes.all():
                 return
             ridge = 1e-6 * torch.eye(gradient.shape[-1], device=gradient.device)
-            basis = torch.linalg.eigh(state["statistics"] / sizes + ridge).eigenvectors
+            basis = _eigenvectors(state["statistics"] / sizes + ridge)
             turn = _products(state["basis"].mT, basis)
             state["mean"] = _products(state["mean"], turn)
             state["square"] = _products(state["square"], turn.square())
             state["basis"] = basis.contiguous()
+
+
+def _eigenvectors(matrices: Tensor) -> Tensor:
+    vectors: Tensor
+    if matrices.is_cuda:
+        with _CUDA_SOLVER:
+            vectors = torch.linalg.eigh(matrices).eigenvectors
+    else:  # MPS has no solver.
+        vectors = torch.linalg.eigh(matrices.cpu()).eigenvectors
+    return vectors.to(matrices.device)
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor:

@@ -33,6 +33,9 @@ class Validation(NamedTuple):
     tau: float  # Tokens per pass when a whole greedy chain is verified.
     acceptance: list[float]  # By slot: how often the chain is right up to there.
 
+    def rounded(self) -> "Validation":
+        return Validation(round(self.tau, 3), [round(share, 3) for share in self.acceptance])
+
 
 class Trainer:
     def __init__(
@@ -53,10 +56,12 @@ class Trainer:
         self._batches = Batches(examples, student.recipe)
         dtype = working_dtype(student.recipe.precision, student.head.device)
         self._working = student if dtype == torch.float32 else copy.deepcopy(student).to(dtype)
-        hidden = student.config.decoder.hidden_size * (student.recipe.optimizer == "soap")
         self._updates = {
             name: WeightOptimizer(
-                weight, working, hidden, writes_residual=name.endswith(_RESIDUAL_WRITERS)
+                weight,
+                working,
+                _basis_size(student, name),
+                writes_residual=name.endswith(_RESIDUAL_WRITERS),
             )
             for (name, weight), working in zip(
                 student.named_parameters(), self._working.parameters(), strict=True
@@ -92,9 +97,14 @@ class Trainer:
         self._processes.add_up(totals)
         return sum(len(piece.starts) for piece in pieces), float(totals[0]), totals[1:]
 
-    def validate(self, examples: Sequence[Example]) -> Validation:
+    def validate(self, examples: Sequence[Example], weights: Tensors | None = None) -> Validation:
+        """Of the student, or of a saved drafter's `weights` in its place."""
+        student = self._working
+        if weights:
+            (student := copy.deepcopy(self.student)).load_weights(weights)
+
         def measure(example: Example) -> list[int]:
-            return self._working.accepted_lengths(self._corpus.load(example.number))
+            return student.accepted_lengths(self._corpus.load(example.number))
 
         passes = []
         for lengths in self._pool.map(measure, examples):
@@ -148,6 +158,16 @@ class Trainer:
                 f"{_MAX_SKIPS_IN_A_ROW} steps in a row had non-finite gradients; start a new run "
                 "with a lower learning_rate, and with --init if this one saved a drafter"
             )
+
+
+def _basis_size(student: Student, name: str) -> int:
+    """So many of a matrix's inputs share a basis. A narrow drafter's also come from its target."""
+    if student.recipe.optimizer != "soap":
+        return 0
+    own, wide = student.config.decoder.hidden_size, student.config.target_hidden_size
+    if not name.endswith(("fc.weight", "embed_proj.weight")):
+        return own
+    return max(size for size in range(1, own + 1) if wide % size == 0)
 
 
 def _schedule(kind: str, step: int, progress: float) -> float:
