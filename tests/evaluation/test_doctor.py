@@ -18,6 +18,7 @@ def healthy(folder, tmp_path_factory):
     (root / "prompts.txt").write_text("Question 1\nAnother, longer one\n")
     settings = {"answers": 2, "answer_tokens": 48, "steps": 250, "batch": 1, "anchors": 64}
     settings |= {"learning_rate": 0.01, "label_temperature": 0, "taps": 2, "block_size": 5}
+    settings |= {"thinking": "off"}
     arguments = [folder, "--out", root / "run", "--prompts", root / "prompts.txt", "--arch=dflash"]
     assert not run(
         ["train", *map(str, arguments), *(f"--set={k}={v}" for k, v in settings.items())]

@@ -79,7 +79,7 @@ class SavedDrafter:
             logger.info("this run has already finished; more --minutes or steps extend it")
             return
         registered = registry.registered_drafter(identity)
-        rival = registered and registered.folder
+        rival = registered.folder if registered else None
         gain = measure_gain(model, folder.path, rival, self._held_out, seconds)
         if gain:
             speedups = {"speedup": gain.drafter.speedup, "lookup_speedup": gain.lookup.speedup}
