@@ -1,33 +1,38 @@
 """Check and time the PyTorch back end on random weights in Qwen3-8B's shape, without a network.
 
-    python -m benchmarks.speed.gpu                          # Needs 24 GB on a CUDA device.
+    python -m benchmarks.speed.gpu                          # Needs 32 GB on a CUDA device.
     python -m benchmarks.speed.gpu --device cpu --tiny      # Only tries the script out.
 
 It exits with status 1 if a check fails.
 """
 
 import argparse
+import statistics
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from torch.utils.benchmark import Timer
 
 from benchmarks.speed.shapes import QWEN3_8B, draft_seconds, save_paper_drafter
-from blockdraft.backends.pytorch.dense import DenseTarget
+from blockdraft.backends.pytorch.dense.graphs import Recorder
+from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.drafter import TorchDrafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 from blockdraft.evaluation.bench.machine import describe
-from blockdraft.evaluation.bench.rows import pass_seconds
 
 TINY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8}
 PROMPT = list(range(10, 30)) * 2
@@ -73,27 +78,70 @@ def decode(target, proposer, sampling):
     return job.tokens, max(waits)
 
 
-def check(shape, device, compiler):
+def served(model, compiler=None):
+    """The target as users of a CUDA device get it, and whether it has its graphs."""
+    target = DenseTarget(model, "random", fixed=True, compiler=compiler)
+    return target, target.device.type != "cuda" or target.record_graphs(Recorder(target.device))
+
+
+def check_tokens(shape, device):
     """In float32 and four layers deep, where no near-tie should flip."""
     model, drafter = build(shape | {"num_hidden_layers": 4}, torch.float32, device)
-    eager, compiled = DenseTarget(model, "random"), DenseTarget(model, "random", compiler=compiler)
+    target, _ = served(model)
     expected = model.generate(torch.tensor([PROMPT], device=device), max_new_tokens=24)[0].tolist()
     greedy, sampled = Sampling(), Sampling(0.8, top_k=50, top_p=0.9, seed=1)
-    eager.chooses_on_device = False
-    on_host, _ = decode(eager, None, sampled)
-    eager.chooses_on_device = True
-    results = {
-        "plain equals transformers": decode(eager, None, greedy)[0] == expected,
-        "trees equal plain": decode(eager, Planted(expected), greedy)[0] == expected,
-        "compiled equals plain": decode(compiled, Planted(expected), greedy)[0] == expected,
-        "device sampling equals the host's": decode(eager, ChainProposer(drafter), sampled)[0]
-        == on_host,
-    }
-    if eager.device.type == "cuda":
+    target.chooses_on_device = False
+    on_host, _ = decode(target, None, sampled)
+    target.chooses_on_device = True
+    yield "plain equals transformers", decode(target, None, greedy)[0] == expected
+    yield "trees equal plain", decode(target, Planted(expected), greedy)[0] == expected
+    on_device, _ = decode(target, ChainProposer(drafter), sampled)
+    yield "device sampling equals the host's", on_device == on_host
+    if target.device.type == "cuda":
         torch.cuda.set_sync_debug_mode("warn")
-        results["at most two waits a step"] = decode(eager, TreeProposer(drafter), sampled)[1] <= 2
+        _, waits = decode(target, TreeProposer(drafter), sampled)
         torch.cuda.set_sync_debug_mode("default")
-    return results
+        yield "at most two waits a step", waits <= 2
+
+
+def has_same_bits(target):
+    """A text's logits a row at a time, and behind wrong siblings, across the end of a bucket."""
+    text, known = list(range(10, 290)), 226
+
+    def logits(depth):
+        cache, rows = target.new_cache(0), []
+        target.verify([Segment(cache, Tree.chain(text[:known]), 0)], ())
+        cache.commit(range(known))
+        while cache.length < len(text):
+            tree, path = Tree(text[cache.length]), [0]
+            for token in text[cache.length + 1 :][:depth]:
+                tree.add(path[-1], token ^ 1)
+                path.append(tree.add(path[-1], token))
+            (output,) = target.verify([Segment(cache, tree, len(tree))], ())
+            rows += [output.logits[node] for node in path]
+            cache.commit(path)
+        return np.array(rows)
+
+    return np.array_equal(logits(0), logits(11))
+
+
+def step_seconds(target, proposer):
+    """The median of whole steps: drafting, the pass, accepting and committing."""
+    engine, times = Engine(target, proposer), []
+    engine.submit(Request(PROMPT * 5, 40))
+    while engine.jobs:
+        started = time.perf_counter()
+        engine.step()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def bandwidth(model):
+    """Bytes a second that the device moves when it copies a large tensor."""
+    source = model.get_output_embeddings().weight.detach()
+    copy = torch.empty_like(source)
+    timer = Timer("copy.copy_(source)", globals={"copy": copy, "source": source})
+    return 2 * source.nbytes / timer.blocked_autorange().median
 
 
 def main():
@@ -102,30 +150,32 @@ def main():
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     shape = QWEN3_8B | TINY | {"num_hidden_layers": 4} if options.tiny else QWEN3_8B
-    compiler = "eager" if options.tiny else "inductor"
+    failures = []
 
-    results = check(shape, options.device, compiler)
-    for name, passed in results.items():
+    def report(name, passed):
         print(f"{'ok' if passed else 'FAILED'}: {name}", flush=True)
+        failures.extend([name] * (not passed))
 
-    torch.compiler.reset()
+    for result in check_tokens(shape, options.device):
+        report(*result)
     model, drafter = build(shape, torch.bfloat16, options.device)
-    eager = DenseTarget(model, "random")
-    print(describe(eager))
-    print(f"draft, eager: {draft_seconds(eager, drafter, repeats=30) * 1000:.2f} ms", flush=True)
-    for name, target in (
-        ("eager", eager),
-        ("compiled", DenseTarget(model, "random", compiler=compiler)),
+    read = sum(x.nbytes for name, x in model.named_parameters() if "embed_tokens" not in name)
+    least_seconds = read / bandwidth(model)
+    for name, compiler in (
+        ("default", None),
+        ("--compile", "eager" if options.tiny else "inductor"),
     ):
-        # Medians leave out the passes that compile. The context stays within one bucket.
-        for rows, seconds in pass_seconds(
-            target, rows=(1, 16), repeats=30, taps=drafter.taps
-        ).items():
-            print(
-                f"{'plain' if rows == 1 else 'verify 16'}, {name}: {seconds * 1000:.2f} ms",
-                flush=True,
-            )
-    sys.exit(not all(results.values()))
+        target, has_graphs = served(model, compiler)
+        print(f"\n{name}: {describe(target)}")
+        if target.device.type == "cuda":
+            report("the step is recorded as graphs", has_graphs)
+        report("the same bits drafted or plain, in bfloat16", has_same_bits(target))
+        plain, drafted = (step_seconds(target, x) for x in (None, ChainProposer(drafter)))
+        drafting = draft_seconds(target, drafter, repeats=30)
+        print(f"plain step: {plain * 1000:.2f} ms, {least_seconds / plain:.0%} of the bandwidth")
+        print(f"drafted step of 16 rows: {drafted * 1000:.2f} ms, {drafted / plain:.2f}× plain")
+        print(f"the drafter alone: {drafting * 1000:.2f} ms", flush=True)
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":

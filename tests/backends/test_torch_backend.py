@@ -7,19 +7,19 @@ import transformers
 from engine.test_engine import PROMPT, samplings
 from hypothesis import given
 from oracles import EagerTreeProposer, oracle_for
-from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.api.loading import Model, Placement
 from blockdraft.backends.pytorch import linear
-from blockdraft.backends.pytorch.dense import DenseTarget
+from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
 from blockdraft.backends.pytorch.loading import adopt
 from blockdraft.backends.pytorch.sampling import choose
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
@@ -110,6 +110,46 @@ def test_each_family_decodes_as_transformers_does_and_reuses_what_it_can(family)
     )
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_guess_that_overflows_harms_nothing_unless_it_is_right(family, on_device, monkeypatch):
+    made, target = family
+    check_overflow(made, target, on_device, monkeypatch)
+
+
+def check_overflow(made, target, on_device, monkeypatch):
+    monkeypatch.setattr(target, "chooses_on_device", on_device)
+    expected = tiny.run(target, None, request := Request(PROMPT, 8)).tokens
+    unused = min(set(range(256)) - set(expected))
+    right = next(token for token in expected[len(PROMPT) + 1 :] if token not in PROMPT)
+
+    class Poisoner(Proposer):
+        def propose(self, jobs, max_rows):
+            trees = [Tree.chain(expected[len(job.tokens) - 1 :][:2]) for job in jobs]
+            if len(jobs[0].tokens) % 3:
+                trees[0].add(len(trees[0]) - 1, unused)
+            return trees
+
+    for token in (unused, right):
+
+        def overflow(module, inputs, output, token=token):
+            return output.masked_fill(inputs[0][..., None] == token, torch.inf)
+
+        with made.get_input_embeddings().register_forward_hook(overflow):
+            if token == unused:
+                assert tiny.run(target, Poisoner(), request).tokens == expected
+                assert [x.tokens for x in tiny.run(target, Poisoner(), request, request)] == [
+                    expected
+                ] * 2
+                continue
+            for proposer in (None, Poisoner()):
+                engine = Engine(target, proposer)
+                job = engine.submit(request)
+                while engine.jobs:
+                    engine.step()
+                assert "not finite" in str(job.error)
+                assert job.tokens == expected[: expected.index(right) + 1]
+
+
 def test_a_checkpoint_with_a_vision_tower_loads_for_text(tmp_path):
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
     text = tiny.SHAPE | FAMILIES["qwen3_5_text"]
@@ -194,23 +234,6 @@ def test_a_step_waits_for_the_device_at_most_twice(
             engine.step()
         assert 1 <= len(waits) <= 2 and max(waits) < tiny.VOCAB
     assert job.tokens == tiny.run(model.target, None, request).tokens
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_a_step_compiles_to_one_graph_for_each_bucket(name):
-    torch.compiler.reset()
-    made, counter = tiny.model(name, num_hidden_layers=2), CompileCounter()
-    eager, compiled = DenseTarget(made, name), DenseTarget(made, name, compiler=counter)
-    for length in (70, 90):  # The second request must compile nothing.
-        caches = [target.new_cache(0) for target in (eager, compiled)]
-        for rows in (length, 1, 3, 4, 1, 4, 3):
-            chain = tiny.tokens(rows, rows)
-            plain = tiny.feed(eager, caches[0], chain, (0,))
-            for ours, theirs in zip(
-                tiny.feed(compiled, caches[1], chain, (0,)), plain, strict=True
-            ):
-                np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    assert counter.frame_count == 2
 
 
 def test_the_preallocated_cache_grows_and_serves_several_jobs(reference, target):

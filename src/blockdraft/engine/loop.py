@@ -119,7 +119,8 @@ class Engine:
             job.guesses += len(tree) - 1
         known = len(job.tokens)
         try:
-            path, sources = _accept(job, tree, output)
+            verified = Tree(tree.tokens[0]) if output.anchor_only else tree
+            path, sources = _accept(job, verified, output)
             job.cache.commit(path)
         except Exception as error:
             return self._fail(job, error)

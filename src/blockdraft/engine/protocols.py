@@ -51,6 +51,7 @@ class TargetOutput(NamedTuple):
     # A row's token under the segment's `sampling`, or -1 if its logits are not finite.
     # If this is set and that was given, `logits` may be only estimates.
     choose: Callable[[int], int] | None = None
+    anchor_only: bool = False  # The guesses were given up, and the output is a one-node tree's.
 
 
 class Target(Protocol[CacheT]):

@@ -63,6 +63,12 @@ class GeneralCache:
         for index in self._recurrent:
             self.inner.layers[index].activate_past_recording(recurrent_states_to_keep=guesses + 1)
 
+    def take_back(self) -> bool:
+        can = self._rows > 1 and self.can_roll_back  # A lone row has only itself to blame.
+        if can:
+            self._keep(0)
+        return can
+
     @torch.no_grad()
     def commit(self, path: Sequence[int]) -> None:
         if path[-1] >= len(path):
@@ -71,6 +77,9 @@ class GeneralCache:
                 kept = upload([self.length + row for row in path], layer.keys.device)
                 layer.keys[..., slots, :] = layer.keys[..., kept, :]
                 layer.values[..., slots, :] = layer.values[..., kept, :]
+        self._keep(len(path))
+
+    def _keep(self, rows: int) -> None:
         for layer in self._attention + [self.inner.layers[index] for index in self._recurrent]:
-            layer.crop(len(path) - self._rows)  # Even 0 trims a sliding window.
-        self.length += len(path)
+            layer.crop(rows - self._rows)  # Even 0 trims a sliding window.
+        self.length += rows

@@ -63,9 +63,7 @@ class GeneralTarget(TorchTarget[GeneralCache]):
         cache, tree, num_logits, _ = segment
         rows, options = len(tree), {self._cache_argument: cache.inner}
         if tree.depths[-1] < rows - 1:
-            visible = upload(
-                visibility(tree, cache.length, (rows, cache.length + rows)), self.device
-            )
+            visible = upload(visibility(tree, cache.length, cache.length + rows), self.device)
             mask = torch.zeros_like(visible, dtype=self.dtype)
             options["attention_mask"] = mask.masked_fill(~visible, -torch.inf)[None, None]
             options["position_ids"] = cache.length + upload(tree.depths, self.device)[None]

@@ -12,7 +12,8 @@ import torch
 import transformers
 
 from blockdraft.backends.memory import available_memory, require_room
-from blockdraft.backends.pytorch.dense import DenseTarget
+from blockdraft.backends.pytorch.dense.graphs import Recorder
+from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.errors import BlockdraftError, first_line
@@ -117,7 +118,10 @@ def adopt(model: Any, name: str, *, compiled: bool = False) -> TorchTarget[Any]:
         )
     model.eval()
     if DenseTarget.supports(model):
-        return DenseTarget(model, name, compiler="inductor" if compiled else None)
+        target = DenseTarget(model, name, compiler="inductor" if compiled else None)
+        if target.device.type == "cuda":
+            target.record_graphs(Recorder(target.device))
+        return target
     if compiled:
         raise BlockdraftError("--compile needs a dense Llama or Qwen3 on one device; drop it")
     return GeneralTarget(model, name)

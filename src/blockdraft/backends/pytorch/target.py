@@ -3,23 +3,34 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, Generic
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blockdraft.arrays import Array, Floats, Ints
 from blockdraft.backends.memory import available_memory
 from blockdraft.backends.pytorch.sampling import choose
 from blockdraft.backends.pytorch.tensors import to_numpy, upload
-from blockdraft.engine.protocols import CacheT, Segment, TargetOutput
+from blockdraft.engine.protocols import Cache, Segment, TargetOutput
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 from blockdraft.formats.fields import Fields
 from blockdraft.models.identity import Identity, fingerprint
 
 _UNLIMITED_POSITIONS = 1 << 20
+# cuDNN's is left out: it builds a plan for each shape, and the keys grow with every step.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class _TorchCache(Cache, Protocol):
+    def take_back(self) -> bool:
+        """Erase all that is not committed, and say whether the anchor is worth another pass."""
+
+
+CacheT = TypeVar("CacheT", bound=_TorchCache)
 
 
 class _RemoteRows(Sequence[Floats]):
@@ -68,22 +79,37 @@ class TorchTarget(ABC, Generic[CacheT]):
     def verify(
         self, segments: Sequence[Segment[CacheT]], taps: tuple[int, ...]
     ) -> list[TargetOutput]:
-        logits, features = zip(*self.forward(segments, taps), strict=True)
+        """A hidden slot still counts with a weight of 0, and 0 × ∞ is NaN. So one guess that
+        overflows can spoil every row, and then the anchor runs again by itself."""
+        outputs, are_finite = self._pass(segments, taps)
+        for index, (cache, tree, num_logits, sampling) in enumerate(segments):
+            if not are_finite[index] and num_logits == len(tree) and cache.take_back():
+                (alone,), _ = self._pass([Segment(cache, Tree(tree.tokens[0]), 1, sampling)], taps)
+                outputs[index] = alone._replace(anchor_only=True)
+        return outputs
+
+    def _pass(
+        self, segments: Sequence[Segment[CacheT]], taps: tuple[int, ...]
+    ) -> tuple[list[TargetOutput], list[bool]]:
+        """Each segment's output, and whether every row of its logits can give a token."""
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            logits, features = zip(*self.forward(segments, taps), strict=True)
         takers = [partial(_take, rows) for rows in features]
         if not self.chooses_on_device:
-            return [
-                TargetOutput(to_numpy(x.float()), t) for x, t in zip(logits, takers, strict=True)
-            ]
+            arrays = [to_numpy(x.float()) for x in logits]
+            are_finite = [bool(np.isfinite(x.max(axis=-1)).all()) for x in arrays]
+            return [*map(TargetOutput, arrays, takers)], are_finite
 
         chosen = []
         for (cache, tree, num_logits, sampling), x in zip(segments, logits, strict=True):
             positions = cache.length + 1 + np.array(tree.depths)[len(tree) - num_logits :]
             chosen.append(choose(x.float(), sampling or Sampling(), upload(positions, x.device)))
         choices = np.split(to_numpy(torch.cat(chosen)), np.cumsum([len(x) for x in logits[:-1]]))
-        return [
+        outputs = [
             TargetOutput(_RemoteRows(x.float()), taker, tokens.tolist().__getitem__)
             for x, taker, tokens in zip(logits, takers, choices, strict=True)
         ]
+        return outputs, [-1 not in tokens for tokens in choices]
 
     def available_memory(self) -> int:
         on_cuda = self.device.type == "cuda"
@@ -110,10 +136,10 @@ def _take(rows: Tensor, path: Sequence[int]) -> Tensor:
     return rows[upload(np.array(path, np.int64), rows.device)]
 
 
-def visibility(tree: Tree, start: int, shape: tuple[int, int]) -> Array:
-    """Which slots each row may see. Rows past the tree's are padding, and see slot 0."""
-    visible = np.zeros(shape, bool)
-    visible[:, : max(start, 1)] = True
+def visibility(tree: Tree, start: int, slots: int) -> Array:
+    """[nodes, slots]: which of them each node may see."""
+    visible = np.zeros((len(tree), slots), bool)
+    visible[:, :start] = True
     for row, parent in enumerate(tree.parents):
         if parent >= 0:
             visible[row] = visible[parent]

@@ -1,0 +1,128 @@
+"""A lone sequence's decoding step, in shapes so fixed that a row's bits depend only on its text.
+
+Libraries choose a kernel, and with it the order of each sum, by shape. So every pass has the same
+number of rows, and what a row attends to is laid out by its position alone:
+
+- The last `WINDOW` positions are gathered for each row, since guesses lie in the cache in the
+  order of their tree.
+- Earlier positions are all committed. They are read in place, up to the bucket of the position.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockdraft.arrays import Ints
+from blockdraft.backends.pytorch.dense.cache import SMALLEST_BUCKET, DenseCache, Home, bucket
+from blockdraft.backends.pytorch.dense.graphs import Recorder
+from blockdraft.backends.pytorch.dense.layers import Layers, features_of
+from blockdraft.engine.tree import Tree
+
+WINDOW = 64  # No tree may be deeper.
+_RECOMPILATIONS = 128  # One for each bucket, and each size of cache.
+
+Result = tuple[Tensor, list[Tensor]]  # Logits, and each layer's output.
+
+
+class FixedStep:
+    def __init__(self, model: Any, device: torch.device, compiler: Any = None) -> None:
+        def compiled(part: Any) -> Any:
+            if not compiler:
+                return part
+            made = torch.compile(part, fullgraph=True, dynamic=False, backend=compiler)
+            return torch._dynamo.config.patch(recompile_limit=_RECOMPILATIONS)(made)
+
+        self.rows = 4 if device.type == "cpu" else 16  # About as many as cost no more than one.
+        self._head = model.get_output_embeddings()
+        self._layers, self._attend = Layers(model.model, compiled), compiled(_attend)
+        # For each row: its token, its position, its slot, and the slots of its window.
+        self._inputs = torch.zeros(self.rows, 3 + WINDOW, dtype=torch.int64, device=device)
+        self._home: Home | None = None
+        self._graphs: dict[int, Callable[[], Result]] = {}
+
+    @torch.no_grad()
+    def record(self, recorder: Recorder, home: Home) -> None:
+        """Make a graph for each bucket that `home` can hold."""
+        graphs, span = {}, home.data.shape[3]
+        while span >= SMALLEST_BUCKET:  # The largest goes first, and leaves memory for the rest.
+            graphs[span] = recorder.record(partial(self._run, home.data, span))
+            span //= 2
+        self._home, self._graphs = home, graphs
+
+    def __call__(
+        self, cache: DenseCache, tree: Tree, taps: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """The logits and the features of every node."""
+        slots = cache.length + len(tree) + self.rows
+        cache.reserve(slots)
+        is_home = self._home and self._home.admit(cache, slots)
+        logits, features = [], []
+        for span, count, inputs in self._passes(_nodes(tree, cache.length)):
+            self._inputs.copy_(torch.from_numpy(inputs), non_blocking=self._inputs.is_cuda)
+            scores, outputs = self._graphs[span]() if is_home else self._run(cache.data, span)
+            logits.append(scores[:count].to(torch.float32, copy=True))
+            features.append(features_of(outputs, taps)[:count])
+        return torch.cat(logits), torch.cat(features)
+
+    def _passes(self, nodes: Ints) -> Iterator[tuple[int, int, Ints]]:
+        """Each has a bucket, so many nodes, and as padding copies of the last, in later slots."""
+        for span, group in groupby(nodes, lambda node: bucket(int(node[1]) + 1)):
+            members = np.array(list(group))
+            for first in range(0, len(members), self.rows):
+                own = members[first : first + self.rows]
+                inputs = np.pad(own, ((0, self.rows - len(own)), (0, 0)), "edge")
+                inputs[:, 2] = own[0, 2] + np.arange(self.rows)
+                yield span, len(own), inputs
+
+    def _run(self, cache: Tensor, span: int) -> Result:
+        tokens, positions, slots = (self._inputs[:, column].contiguous() for column in range(3))
+        window, places = self._inputs[:, 3:], torch.arange(span, device=cache.device)
+        hidden = torch.cat([places > positions[:, None] - WINDOW, window < 0], dim=1)
+        window = window.clamp(min=0)
+
+        def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+            cache[layer].index_copy_(2, slots, kv)
+            mixed: Tensor = self._attend(
+                q, cache[layer, :, :, :span], cache[layer][:, :, window], hidden
+            )
+            return mixed
+
+        outputs = self._layers(tokens, positions, attend)
+        return self._head(outputs[-1]), outputs
+
+
+def _nodes(tree: Tree, start: int) -> Ints:
+    """A row of inputs for each node. Slots before the text's start are negative."""
+    windows = {-1: np.arange(start - WINDOW, start)}
+    for node, parent in enumerate(tree.parents):
+        windows[node] = np.append(windows[parent][1:], start + node)
+    own = [tree.tokens, start + np.array(tree.depths), start + np.arange(len(tree))]
+    return np.column_stack([*own, [windows[node] for node in range(len(tree))]])
+
+
+def _attend(q: Tensor, far: Tensor, near: Tensor, hidden: Tensor) -> Tensor:
+    """K key-value heads with G query heads each, R rows, S slots, W in a window, D in a head.
+
+    `q` is [K * G, R, D], `far` [2, K, S, D], `near` [2, K, R, W, D] and `hidden` [R, S + W].
+    """
+    _, heads, rows, _, dim = near.shape
+    q = q.unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [K, R, G, D]
+    on_far = _product(q.flatten(1, 2), far[0].mT).view(*q.shape[:3], -1)
+    on_near = _product(q.flatten(0, 1), near[0].flatten(0, 1).mT).view(*q.shape[:3], -1)
+    scores = torch.cat([on_far, on_near], dim=-1) * dim**-0.5
+    weights = scores.masked_fill(hidden[:, None], -torch.inf).softmax(dim=-1).to(q.dtype)
+    mixed = _product(weights[..., :-WINDOW].flatten(1, 2), far[1]).view(q.shape)
+    mixed += _product(weights[..., -WINDOW:].flatten(0, 1), near[1].flatten(0, 1)).view(q.shape)
+    return mixed.to(q.dtype).transpose(0, 1).reshape(rows, -1)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """In float32, since a score rounded to bfloat16 can be off by a tenth."""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return torch.bmm(a.float(), b.float())

@@ -1,0 +1,109 @@
+"""The dense model as a target: the fixed step for a lone sequence, and one pass for any others."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from blockdraft.arrays import Array
+from blockdraft.backends.pytorch.dense.cache import SMALLEST_BUCKET, DenseCache, Home, bucket
+from blockdraft.backends.pytorch.dense.graphs import Recorder
+from blockdraft.backends.pytorch.dense.layers import Layers, features_of
+from blockdraft.backends.pytorch.dense.step import WINDOW, FixedStep
+from blockdraft.backends.pytorch.target import TorchTarget, visibility
+from blockdraft.backends.pytorch.tensors import upload
+from blockdraft.engine.protocols import Segment
+from blockdraft.errors import first_line
+
+logger = logging.getLogger(__name__)
+
+_HOME_SHARE = 8  # The graphs' cache takes at most one part in so many of the free memory.
+_LARGEST_HOME = 1 << 15  # Tokens.
+
+
+class DenseTarget(TorchTarget[DenseCache]):
+    @staticmethod
+    def supports(model: Any) -> bool:
+        config = model.config
+        return (
+            type(model).__name__ in ("LlamaForCausalLM", "Qwen3ForCausalLM")
+            and "sliding_attention" not in getattr(config, "layer_types", ())
+            and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
+            and len({parameter.device for parameter in model.parameters()}) == 1
+        )
+
+    def __init__(self, model: Any, name: str, *, fixed: bool = False, compiler: Any = None) -> None:
+        """The step is `fixed` in any case on CUDA, where its padding is free, or if compiled."""
+        super().__init__(model, name)
+        is_fixed = fixed or compiler or self.device.type == "cuda"
+        self._step = FixedStep(model, self.device, compiler) if is_fixed else None
+        self._layers = Layers(model.model)
+
+    def record_graphs(self, recorder: Recorder) -> bool:
+        """Whether it could. Adapters can be switched, and quantised layers may ask the host."""
+        projections = (x for name, x in self.model.named_modules() if name.endswith("_proj"))
+        if not self._step or any(type(module) is not nn.Linear for module in projections):
+            return False
+        room = self.available_memory() // _HOME_SHARE // self.cache_bytes_per_token
+        slots = min(room // 2, self.max_positions, _LARGEST_HOME)
+        try:
+            self._step.record(recorder, Home(self.new_cache(slots).data))
+        except RuntimeError as error:
+            logger.warning("going on without CUDA graphs, more slowly: %s", first_line(error))
+            return False
+        return True
+
+    def new_cache(self, expected_length: int) -> DenseCache:
+        heads = self.identity.layers, 2, self.config.num_key_value_heads
+        data = self.embedding.new_zeros(*heads, bucket(expected_length), self.identity.head_dim)
+        return DenseCache(data)
+
+    def forward(
+        self, segments: Sequence[Segment[DenseCache]], taps: tuple[int, ...]
+    ) -> list[tuple[Tensor, Tensor]]:
+        cache, tree, num_logits, _ = segments[0]
+        if self._step and len(segments) == 1 and num_logits == len(tree) <= WINDOW:
+            return [self._step(cache, tree, taps)]
+
+        tokens: list[int] = []
+        positions: list[int] = []
+        scored: list[int] = []
+        masks = []
+        for cache, tree, num_logits, _ in segments:
+            tokens += tree.tokens
+            positions += [cache.length + depth for depth in tree.depths]
+            scored += range(len(tokens) - num_logits, len(tokens))
+            cache.reserve(span := cache.length + len(tree))
+            if self._step:
+                span += -span % SMALLEST_BUCKET
+            masks.append(self._mask(visibility(tree, cache.length, span)))
+        sizes = [len(segment.tree) for segment in segments]
+
+        def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+            parts = zip(segments, q.split(sizes, 1), kv.split(sizes, 2), masks, strict=True)
+            return torch.cat(
+                [_attend(x.cache.data[layer], x.cache.length, *own) for x, *own in parts]
+            )
+
+        inputs = [upload(np.array(x, np.int64), self.device) for x in (tokens, positions, scored)]
+        outputs = self._layers(inputs[0], inputs[1], attend)
+        logits = self.head(outputs[-1][inputs[2]]).split([x.num_logits for x in segments])
+        return list(zip(logits, features_of(outputs, taps).split(sizes), strict=True))
+
+    def _mask(self, visible: Array) -> Tensor:
+        """Folding a group's heads into the rows reads each key once, with any attention kernel."""
+        group = self.config.num_attention_heads // self.config.num_key_value_heads
+        mask = self.embedding.new_zeros(visible.shape)
+        return mask.masked_fill(upload(~visible, self.device), -torch.inf).repeat(group, 1)
+
+
+def _attend(cache: Tensor, start: int, q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
+    cache[:, :, start : start + q.shape[1]] = kv
+    keys, values = cache[:, None, :, : mask.shape[1]]
+    folded = q.reshape(1, cache.shape[1], -1, q.shape[-1])
+    mixed = functional.scaled_dot_product_attention(folded, keys, values, mask)
+    return mixed.reshape(q.shape).transpose(0, 1).flatten(1)

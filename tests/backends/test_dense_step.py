@@ -1,0 +1,161 @@
+"""The step that CUDA runs, here on the CPU, with a stand-in for its graphs."""
+
+import numpy as np
+import peft
+import pytest
+import tiny
+import torch
+from backends.test_torch_backend import check_overflow
+from oracles import EagerTreeProposer, oracle_for
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from blockdraft.backends.pytorch.dense.target import DenseTarget
+from blockdraft.engine.loop import Engine
+from blockdraft.engine.prefixes import PrefixCache
+from blockdraft.engine.protocols import Segment
+from blockdraft.engine.request import Request
+from blockdraft.engine.tree import Tree
+
+
+class Tape:
+    """Like a graph, it replays operations on the same tensors, and cannot consult the host."""
+
+    def __init__(self):
+        self.recorded = self.replayed = 0
+
+    def record(self, run):
+        calls, fresh = [], {}
+
+        class Recording(TorchDispatchMode):
+            def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+                assert not any(x in str(operation) for x in ("scalar_dense", "nonzero", "lift"))
+                calls.append((operation, args, kwargs or {}, operation(*args, **kwargs or {})))
+                return calls[-1][-1]
+
+        with Recording():
+            result = run()
+        self.recorded += 1
+
+        def replay():
+            self.replayed += 1
+            fresh.clear()
+            for operation, *inputs, old in calls:
+                args, kwargs = tree_map(lambda x: fresh.get(id(x), x), inputs)
+                new = operation(*args, **kwargs)
+                fresh.update(zip(map(id, tree_leaves(old)), tree_leaves(new), strict=True))
+            for tensor in tree_leaves(result):
+                tensor.copy_(fresh[id(tensor)])
+            return result
+
+        return replay
+
+
+def small(name="qwen3", dtype=torch.float32):
+    """Widths are round, as real ones are: a CPU computes the ragged end of a tensor otherwise."""
+    shape = {"intermediate_size": 96, "head_dim": 16, "max_position_embeddings": 600}
+    return tiny.model(name, num_hidden_layers=2, **shape).to(dtype)
+
+
+def prefill(target, text):
+    cache = target.new_cache(0)
+    target.verify([Segment(cache, Tree.chain(text), 0)], ())
+    cache.commit(range(len(text)))
+    return cache
+
+
+def drafted_rows(target, text, start):
+    """The logits and features of `text[start:]`, each found among wrong guesses."""
+    random, cache, rows = np.random.default_rng(0), prefill(target, text[:start]), []
+    while (known := cache.length) < len(text):
+        tree, path = Tree(text[known]), [0]
+        for token in text[known + 1 :][: random.choice([0, 1, 3, 12])]:
+            for _ in range(random.integers(4)):
+                tree.add(random.integers(len(tree)), random.integers(256))
+            path.append(tree.add(path[-1], token))
+        (output,) = target.verify([Segment(cache, tree, len(tree))], (0, 1))
+        rows.append(np.hstack([output.logits[path], output.features(path).float()]))
+        cache.commit(path)
+    return np.vstack(rows)
+
+
+def plain_rows(target, text, start):
+    cache = prefill(target, text[:start])
+    rows = (tiny.feed(target, cache, [token], (0, 1)) for token in text[start:])
+    return np.vstack([np.hstack([logits, features.float()]) for logits, features in rows])
+
+
+@pytest.mark.parametrize("start", [3, 220])  # Across the window's end, and across a bucket's.
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("qwen3", "float32")])
+def test_a_row_has_the_same_bits_drafted_or_plain(name, dtype, start):
+    made, text = small(name, getattr(torch, dtype)), tiny.tokens(start + 80)
+    target = DenseTarget(made, name, fixed=True)
+    plain = plain_rows(target, text, start)
+    np.testing.assert_array_equal(drafted_rows(target, text, start), plain)
+    if dtype == "float32":
+        expected = made(torch.tensor([text])).logits[0, start:].detach()
+        np.testing.assert_allclose(plain[:, : tiny.VOCAB], expected, atol=2e-3)
+
+
+def test_graphs_are_made_at_the_start_and_change_no_bit():
+    made, text, tape = small(dtype=torch.bfloat16), tiny.tokens(270), Tape()
+    direct, replayed = (DenseTarget(made, "tiny", fixed=True) for _ in range(2))
+    assert replayed.record_graphs(tape) and tape.recorded == 3
+    np.testing.assert_array_equal(drafted_rows(replayed, text, 245), plain_rows(direct, text, 245))
+    assert tape.recorded == 3 and tape.replayed
+
+
+def test_sequences_take_turns_in_the_graphs_cache_and_outgrow_it(monkeypatch):
+    direct, replayed = (DenseTarget(small(), "tiny", fixed=True) for _ in range(2))
+    monkeypatch.setattr(replayed, "available_memory", lambda: 0)
+    assert replayed.record_graphs(tape := Tape()) and tape.recorded == 1
+    texts = tiny.tokens(246), tiny.tokens(9, 1)
+    caches = {x: [prefill(x, text) for text in texts] for x in (direct, replayed)}
+    for turn in range(24):
+        ours, theirs = (tiny.feed(x, caches[x][turn % 2], [turn])[0] for x in caches)
+        np.testing.assert_array_equal(ours, theirs)
+    assert 12 < tape.replayed < 24
+
+
+def test_jobs_join_and_leave_the_one_that_the_graphs_serve():
+    eager, replayed = DenseTarget(made := small(), "tiny"), DenseTarget(made, "tiny", fixed=True)
+    replayed.record_graphs(Tape())
+    text = tiny.tokens(30)
+    requests = [Request(text[:20], 8), Request(text, 12), Request(text[:25], 3)]
+    engine, jobs = Engine(replayed, EagerTreeProposer(None), PrefixCache(1 << 24)), []
+    for request, steps in zip(requests, (4, 20, 9), strict=True):
+        jobs.append(engine.submit(request))
+        for _ in range(steps):
+            engine.step()
+    assert [x.tokens for x in jobs] == [x.tokens for x in tiny.run(eager, None, *requests)]
+    assert jobs[2].cached_tokens
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_guess_that_overflows_leaves_nothing_in_a_bucket(on_device, monkeypatch):
+    check_overflow(made := small(), DenseTarget(made, "x", fixed=True), on_device, monkeypatch)
+
+
+def test_an_adapter_or_a_failed_recording_means_no_graphs(caplog):
+    class Broken:
+        def record(self, run):
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    target = DenseTarget(made := small(), "tiny", fixed=True)
+    expected, oracle = oracle_for(target, request := Request([1, 2, 3], 6), 0.5)
+    assert not target.record_graphs(Broken()) and "without CUDA graphs" in caplog.text
+    assert tiny.run(target, EagerTreeProposer(oracle), request).tokens == expected.tokens
+    peft.get_peft_model(made, peft.LoraConfig(target_modules=["q_proj"]))
+    assert not DenseTarget(made, "tiny", fixed=True).record_graphs(Tape())
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_all_layers_and_sizes_of_tree_share_three_compiled_parts(name):
+    torch.compiler.reset()
+    made, counter = small(name), CompileCounter()
+    eager, compiled = DenseTarget(made, name), DenseTarget(made, name, compiler=counter)
+    for text in (tiny.tokens(40), tiny.tokens(30, 1)):
+        ours, theirs = drafted_rows(compiled, text, 20), plain_rows(eager, text, 20)
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    assert counter.frame_count == 3
