@@ -89,6 +89,7 @@ def test_other_commands_refuse_before_they_load_a_model(cli, arguments, cause):
         (["Hi", "--model", "not a/hub/id"], "neither a folder nor a hub id"),
         (["Hi", "--file", "nowhere.md"], "cannot read"),
         (["--prompts", "nowhere.txt"], "cannot read"),
+        (["Hi", "--file", "/dev/zero"], "over 16 MB"),
         (["Hi", "--out", "unused.jsonl"], "--prompts"),
         (["Hi", "--raw", "--system", "Be brief"], "drop --system"),
         (["Hi", "--json-schema", "{"], "not JSON"),

@@ -27,11 +27,11 @@ def pipe(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_files_and_piped_text_go_before_the_question(generate, seen, pipe, encoding, tmp_path):
-    (tmp_path / "a.md").write_text("Named é\r\n", encoding)
+    (tmp_path / "a.md").write_text("Named\r\né\r\n", encoding)
     pipe.write("Piped é\n".encode(encoding))
     pipe.close()
     assert generate("Why?", "--file", tmp_path / "a.md")[0] == 0
-    assert "user\nNamed é\n\nPiped é\n\nWhy?<|end|>" in seen[0]
+    assert "user\nNamed\né\n\nPiped é\n\nWhy?<|end|>" in seen[0]
 
 
 def test_an_idle_pipe_is_not_waited_for(generate, seen, pipe, monkeypatch):

@@ -78,6 +78,7 @@ def conversation_of(row, tmp_path):
     [
         ({"instruction": "Sum", "input": "1 2"}, ["Sum\n\n1 2"]),
         ({"instruction": "Sum", "input": "Sum 1", "context": 2}, ["Sum\n\nSum 1\n\n2"]),
+        ({"instruction": "Sum", "input": float("nan")}, ["Sum"]),
         ({"id": 7, "context": "Ann is 3.", "question": "Age?"}, ["Age?\n\nAnn is 3."]),
         ({"question": "Which?", "choices": ["a", "b"], "answer": 0}, ["Which?\n\na\nb"]),
         ({"instruction": "Translate", "text": "Hallo", "output": "Hi"}, ["Translate\n\nHallo"]),

@@ -6,13 +6,15 @@ import select
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from blockdraft.cli.terminal import note
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.encodings import decode, open_text
+from blockdraft.text.encodings import decode
 
 STDIN = "-"
 _PATIENCE_SECONDS = 3
+_MOST_BYTES = 16 << 20  # Several times the longest context.
 
 
 def joined(*texts: str | None) -> str:
@@ -23,9 +25,18 @@ def joined(*texts: str | None) -> str:
 
 def read_document(name: str) -> str:
     if name == STDIN:
-        return decode(sys.stdin.buffer.read(), "standard input") if sys.stdin else ""
-    with open_text(Path(name).expanduser()) as file:
-        return file.read()
+        return _read(sys.stdin.buffer, "standard input") if sys.stdin else ""
+    try:
+        with Path(os.path.expanduser(name)).open("rb") as file:  # noqa: PTH111 (`Path`'s can raise)
+            return _read(file, name).replace("\r\n", "\n")
+    except OSError as error:
+        raise BlockdraftError(f"cannot read {name} ({error.strerror}); check the path") from error
+
+
+def _read(file: BinaryIO, name: str) -> str:
+    if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+        raise BlockdraftError(f"{name} is over {_MOST_BYTES >> 20} MB; give a part of it")
+    return decode(data, name)
 
 
 class PipedText:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from blockdraft.cli.terminal import note
 from blockdraft.errors import BlockdraftError
 
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -56,4 +57,8 @@ def open_results(path: Path) -> Iterator[Results]:
             raise BlockdraftError(
                 f"another command is writing {path}; wait for it, or choose a new --out"
             ) from error
-        yield Results(path, file)
+        try:
+            yield Results(path, file)
+        except KeyboardInterrupt:
+            note(f"stopped; repeat the command to continue {path}")
+            raise

@@ -89,7 +89,7 @@ def conversation_in(row: Any, strays: Collection[str]) -> tuple[Conversation, li
 def _filled(fields: dict[str, Any]) -> dict[str, Any]:
     cells = {}
     for key, value in fields.items():
-        if value not in (None, "", []):
+        if value not in (None, "", []) and value == value:  # NaN is how pandas leaves a gap.
             if (name := field_name(key)) in cells and name in PROMPT_FIELDS + SHARED_FIELDS:
                 raise Unusable(f"two fields are named {name}")
             if name in _MEDIA:

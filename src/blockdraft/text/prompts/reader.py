@@ -50,7 +50,7 @@ def read_rows(source: str, *, skip_unusable: bool, limit: int | None = None) -> 
     for number, (line, row) in enumerate(chain(first, rows), 1):
         try:
             conversation, left_out = conversation_in(row, strays)
-        except Unusable as error:
+        except (Unusable, RecursionError) as error:
             place = f"row {number}" + f" (line {line})" * (line not in (0, number))
             unusable, fault = unusable + 1, fault or f"{source}, {place}: {error}"
             if skip_unusable:
