@@ -2,12 +2,14 @@
 #include "ops/attention.h"
 #include "ops/linear.h"
 #include "ops/rowwise.h"
+#include "quant/formats.h"
 
 namespace blockdraft {
 namespace {
 
 constexpr Kernels table(const char* name) {
-  return {name, kPanel, pack_int8, quantize, linear, ceilings, norm, convolve, rotate, attend};
+  return {name,     kPanel, kFormats, sizeof kFormats / sizeof(Format), linear, ceilings, norm,
+          convolve, rotate, attend};
 }
 
 }  // namespace
@@ -16,6 +18,8 @@ constexpr Kernels table(const char* name) {
 const Kernels kAvx512Kernels = table("avx512");
 #elif defined(BLOCKDRAFT_AVX512BW)
 const Kernels kAvx512BwKernels = table("avx512bw");
+#elif defined(BLOCKDRAFT_AVXVNNI)
+const Kernels kAvxVnniKernels = table("avxvnni");
 #elif defined(BLOCKDRAFT_AVX2)
 const Kernels kAvx2Kernels = table("avx2");
 #elif defined(BLOCKDRAFT_NEON)

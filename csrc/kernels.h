@@ -19,7 +19,6 @@ using Index = std::ptrdiff_t;
 constexpr Index kCacheBlock = 32;  // Slots in a block of the key-value cache.
 constexpr Index kQueryBatch = 24;  // Queries that share one read of the keys and values.
 constexpr Index kQuantBlock = 32;  // Consecutive inputs that share a scale.
-constexpr Index kInt8BlockBytes = kQuantBlock + 2;  // Of weights, with their scale.
 constexpr Index kCacheLine = 64;
 constexpr Index kPrefetch = 4096;  // Bytes by which prefetching leads a stream of weights.
 
@@ -44,35 +43,65 @@ struct Matrix {
 
   BLOCKDRAFT_INLINE Element* operator[](Index row) const { return data + row * stride; }
   BLOCKDRAFT_INLINE Matrix from(Index row) const { return {(*this)[row], stride, width}; }
+  BLOCKDRAFT_INLINE operator Matrix<const Element>() const { return {data, stride, width}; }
 };
 using Rows = Matrix<float>;
 
-// Consecutive activations of one row, as bytes times a scale.
-struct QuantizedBlock {
+// Consecutive activations of one row, as bytes times a scale, for weights that are quantised in
+// kGroups groups to a block.
+template <Index kGroups>
+struct InputBlock {
   int8_t values[kQuantBlock];
   float scale;
-  int32_t offset;  // -128 times the sum of the values.
+  uint32_t starts[kGroups];  // Where each group's integer sum begins.
+  float sums[kGroups];       // Of each group's rounded activations, for the weights' bias.
 };
 
-enum class Format { kFloat32, kFloat16, kBfloat16, kInt8 };
+// One way of storing weights. A matrix arrives as rows of blocks, and is packed into panels of a
+// few outputs each, in the order in which they will be read.
+struct Format {
+  const char* name;
+  Index block_weights, block_bytes;
+  Index (*panel_bytes)(Index width) = nullptr;
+  // From a panel's rows. Formats that quantise floats weigh each input's errors by `importance`.
+  void (*pack)(Matrix<const char> rows, Index width, const float* importance,
+               char* panel) = nullptr;
+  // A row's values. Null for those that quantise floats.
+  void (*unpack)(const char* row, Index width, float* out) = nullptr;
+  // Null if `multiply` reads floats.
+  void (*quantize_inputs)(const float* row, Index width, void* blocks) = nullptr;
+  Index input_block_bytes = 0;
+  // Adds the product of some rows of inputs and one panel to `sums`.
+  void (*multiply)(Matrix<const char> inputs, Index rows, const char* panel, Index panel_bytes,
+                   Rows sums) = nullptr;
+};
 
-// What becomes of a result: it replaces the output, is added to it, or (linear only) has the
-// first half of each panel gate the second.
-enum class Epilogue { kStore, kAdd, kSwiglu };
+// What becomes of a result: it replaces the output, is added to it, or (linear only) replaces it
+// once it is multiplied by the SiLU or the GELU of a gate.
+enum class Epilogue { kStore, kAdd, kSwiglu, kGeglu };
+
+// A packed matrix, and the inputs in the form that it reads.
+struct Projection {
+  const Format* format;
+  const char* panels;
+  Index panel_bytes;
+  const float* bias;  // [panels * panel], or null
+  Matrix<const char> inputs;
+};
 
 struct Linear {
-  Rows x, out;
-  const void* weight;  // [panels, x.width, panel], or panels from `pack_int8`
-  const float* bias;   // [panels * panel], or null
-  Format format;
+  Projection weight, gate;  // The gate has no format unless the epilogue needs one.
+  Rows out;
   Epilogue epilogue;
-  Matrix<QuantizedBlock> quantized;  // Read in place of `x` by int8 weights.
+  float scale;
+  float cap;  // If not 0, a result x becomes cap * tanh(x / cap).
 };
 
 struct Norm {
   Rows x, out;
   const float* weight;
   float eps;
+  Epilogue epilogue;
 };
 
 // A causal convolution along a sequence, whose kernel each row adjusts per group of channels.
@@ -85,12 +114,13 @@ struct Convolution {
 };
 
 // The rows of a pass that belong to one sequence. Row i occupies cache slot `start + i`.
+// The blocks form a ring, so a layer with a window needs no more of them than that spans.
 struct Sequence {
   void* keys;              // [blocks, layers, kv_heads, head_dim, kCacheBlock]
   void* values;            // [blocks, layers, kv_heads, kCacheBlock, padded head_dim]
   const int32_t* parents;  // Each row's parent within the sequence, or -1.
-  Index layers, start, first_row, rows;
-  Format format;  // Of keys and values: float32 or float16.
+  Index blocks, layers, start, first_row, rows;
+  bool half;  // Whether keys and values are float16, rather than float32.
 };
 
 struct Heads {
@@ -98,8 +128,11 @@ struct Heads {
   Index heads, kv_heads, head_dim, layer;
 
   BLOCKDRAFT_INLINE Index padded_dim() const { return round_up(head_dim, kCacheBlock); }
+  BLOCKDRAFT_INLINE Index scratch_floats(Index slots) const {
+    return kQueryBatch * (2 * padded_dim() + round_up(slots, kCacheBlock));
+  }
   BLOCKDRAFT_INLINE Index tile(const Sequence& sequence, Index block, Index kv_head) const {
-    return ((block * sequence.layers + layer) * kv_heads + kv_head) * kCacheBlock;
+    return ((block % sequence.blocks * sequence.layers + layer) * kv_heads + kv_head) * kCacheBlock;
   }
   template <class Element>
   BLOCKDRAFT_INLINE Element* keys(const Sequence& sequence, Index block, Index kv_head) const {
@@ -113,27 +146,24 @@ struct Heads {
 
 // Normalises and rotates queries and keys in place, then caches keys and values.
 struct Rotation : Heads {
-  Rows angles;                   // [rows, head_dim]: cosines, then sines
+  Rows angles;        // [rows, rotated part of a head]: cosines, then sines. It may have no width.
+  Rows query_scales;  // [rows, 1], or of no width.
   const float *q_norm, *k_norm;  // [head_dim], or null
   float eps;
 };
 
 struct Attention : Heads {
   Rows out;
-  Index window;  // A query sees keys fewer than this many positions away; 0 for no limit.
-  bool causal;   // A row sees its ancestors if set, and its whole sequence otherwise.
-
-  BLOCKDRAFT_INLINE Index scratch_floats(Index slots) const {
-    return kQueryBatch * (2 * padded_dim() + round_up(slots, kCacheBlock));
-  }
+  Index window;      // A query sees keys fewer than this many positions away; 0 for no limit.
+  bool causal;       // A row sees its ancestors if set, and its whole sequence otherwise.
+  float scale, cap;  // Of scores, as for a linear layer.
 };
 
 struct Kernels {
   const char* name;
   Index panel;  // Outputs in a panel of packed weights.
-  // Quantises [panel, width] weights into one panel.
-  void (*pack_int8)(const float* weights, Index width, void* panel);
-  void (*quantize)(const float* row, Index width, QuantizedBlock* out);
+  const Format* formats;
+  Index format_count;
   void (*linear)(const Linear&, Index rows, Range panels);
   // For each panel of outputs, the largest of estimate + spread * reach.
   void (*ceilings)(const float* estimates, const float* spreads, float reach, Index panels,
@@ -145,6 +175,7 @@ struct Kernels {
   void (*attend)(const Attention&, const Sequence&, Index kv_head, Range queries, float* scratch);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kNeonKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels,
+    kAvx512Kernels, kNeonKernels;
 
 }  // namespace blockdraft

@@ -7,6 +7,10 @@ import tokenizers
 import torch
 import transformers
 
+from blockdraft.api.source import Source
+from blockdraft.backends.native.precision import Precision
+from blockdraft.backends.native.runtime import Runtime
+from blockdraft.backends.native.target import NativeTarget
 from blockdraft.drafters.checkpoint import save_drafter
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.loop import Engine
@@ -130,6 +134,40 @@ def feed(target, cache, chain, taps=()):
     result = np.array(output.logits), output.features(path)
     cache.commit(path)
     return result
+
+
+def native(path, threads=1, kernels=None, quantize=None):
+    checkpoint = Source(path).checkpoint()
+    return NativeTarget(
+        checkpoint, Runtime(threads, kernels), Precision.choose(checkpoint, quantize)
+    )
+
+
+@torch.no_grad()
+def logits_of(made, text):
+    return made(torch.tensor([text])).logits[0].numpy()
+
+
+def assert_same_bits(alone, crowded, context, forks, others):
+    """A path through a tree, beside another sequence, against one token at a time."""
+    prompt, tree = tokens(context), Tree(7)
+    for token, back in enumerate(forks):
+        tree.add(max(0, len(tree) - 1 - back), token)
+    cache, plain = crowded.new_cache(0), alone.new_cache(0)
+    for target, own, step in ((crowded, cache, 150), (alone, plain, 50)):
+        for start in range(0, context, step):
+            feed(target, own, prompt[start : start + step])
+    stranger = Segment(crowded.new_cache(0), Tree.chain(tokens(others, 1)), 1)
+    logits = crowded.verify([stranger, Segment(cache, tree, len(tree))], ())[1].logits.copy()
+    assert np.isfinite(logits).all()
+
+    path = [len(tree) - 1]
+    while path[0]:
+        path.insert(0, tree.parents[path[0]])
+    for node in path:
+        np.testing.assert_array_equal(logits[node], feed(alone, plain, [tree.tokens[node]])[0][0])
+    cache.commit(path)
+    np.testing.assert_array_equal(feed(crowded, cache, [5, 6])[0], feed(alone, plain, [5, 6])[0])
 
 
 def run(target, proposer, *requests, prefixes=None):

@@ -4,24 +4,25 @@ One layer reads a token's embedding beside the state before it, and writes the n
 committed tokens that state is fused from the target's taps; for guesses it is the layer's own.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from blockdraft._kernels import find_largest
 from blockdraft.arrays import to_float32
-from blockdraft.backends.native.cache import KVCache
-from blockdraft.backends.native.decoder import Activations, DecoderLayer, Residual, buffer
-from blockdraft.backends.native.linear import Linear as NativeLinear
+from blockdraft.backends.native.activations import Activations, buffer
+from blockdraft.backends.native.cache import CacheLayout, KVCache
+from blockdraft.backends.native.layers import DecoderLayer, Residual
+from blockdraft.backends.native.packing import Packer, pack
 from blockdraft.backends.native.runtime import MAX_ROWS
-from blockdraft.backends.native.weights import Weights
 from blockdraft.backends.pytorch.linear import Linear
 from blockdraft.backends.pytorch.model import rotate
 from blockdraft.drafters.checkpoint import SIDE_FILE
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import Tensors
+from blockdraft.formats.weights import Weight
 from blockdraft.training.hardware import bucketed
 from blockdraft.training.model.initial import look_back, randomise
 from blockdraft.training.model.student import Student
@@ -77,7 +78,9 @@ class EagleStudent(Student):
 
 
 class Joined(Residual):
-    def __init__(self, tensors, config):
+    def __init__(self, branch, packer, config):
+        super().__init__(branch, packer)
+        tensors = packer.checkpoint
         self.embeddings, self._both = buffer(config.hidden_size), buffer(2 * config.hidden_size)
         self._norms = [
             tensors.floats(f"{x}.weight") for x in ("layers.0.input_layernorm", "hidden_norm")
@@ -94,10 +97,15 @@ class Joined(Residual):
 
 
 class EagleLayer(DecoderLayer):
-    def __init__(self, config, weights):
-        super().__init__(config, weights, "", 0)
-        self._around_attention = Joined(weights.tensors, config)
-        self.embeddings = self._around_attention.embeddings
+    def __init__(self, config, packer):
+        spec = config.layer_spec(0, config.windows[0])
+        attention = spec.mixer.body
+        wide = {x: replace(getattr(attention, x), inputs=2 * config.hidden_size) for x in "qkv"}
+        mixer = replace(spec.mixer, body=replace(attention, **wide))
+        self.layout = CacheLayout([attention])
+        super().__init__(replace(spec, mixer=mixer), packer, self.layout.places[0])
+        self.mixer.residual = Joined(mixer, packer, config)
+        self.embeddings = self.mixer.residual.embeddings
 
 
 @dataclass
@@ -111,25 +119,24 @@ class EagleDrafter:
 
     def __init__(self, folder, target, int8=True):
         config, tensors = DrafterConfig.read(Fields.read(folder / "config.json")), Tensors(folder)
-        self._decoder, self._target = config.decoder, target
+        self._target = target
         self.taps, self.window = config.taps, config.decoder.windows[0]
         self._vocabulary = np.unique(Fields.read(folder / SIDE_FILE).integers("draft_vocabulary"))
-        self._x = x = Activations(config.decoder)
+        self._x = x = Activations(config.decoder.hidden_size)
         self._features = buffer(len(self.taps) * config.decoder.hidden_size)
         self._logits = buffer(len(self._vocabulary))
 
-        runtime = target.runtime.quantizing(int8)
+        runtime, fitted = target.runtime, "int8" if int8 else None
         self._fuse, self._step, self._head = (runtime.program() for _ in range(3))
-        fc = Weights(runtime.quantizing(False), tensors).linear("fc")
-        fc.record(self._fuse, self._features, x.residual)
-        self._layer = EagleLayer(config.decoder, Weights(runtime, tensors))
-        self._layer.record(self._step, x, window=self.window, causal=True)
+        self._fuse.linear(self._features, [Packer(runtime, tensors).module("fc")], x.residual)
+        self._layer = EagleLayer(config.decoder, Packer(runtime, tensors, fitted))
+        self._layer.record(self._step, x)
         self._head.norm(x.residual, tensors.floats("norm.weight"), config.decoder.eps, x.normed)
-        head = NativeLinear.of(runtime, target.head_rows(self._vocabulary))
-        head.record(self._head, x.normed, self._logits)
+        head = pack(runtime, Weight.of(target.head_rows(self._vocabulary)), fitted)
+        self._head.linear(x.normed, [head], self._logits)
 
     def new_context(self):
-        return Context(KVCache(self._decoder))
+        return Context(KVCache(self._layer.layout))
 
     def extend(self, context, chunks):
         context.unread += chunks

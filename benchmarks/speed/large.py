@@ -15,18 +15,18 @@ from blockdraft.backends.native.drafter import NativeDrafter
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.decoder import DecoderConfig
 from blockdraft.evaluation.bench.rows import pass_seconds
 from blockdraft.files import write_json
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import WEIGHTS, save_tensors
 from blockdraft.models.checkpoint import EMBEDDING, TargetCheckpoint
-from blockdraft.models.decoder import DecoderConfig
 
 
 def main():
     os.environ["BLOCKDRAFT_CACHE"] = ""  # These weights will not be loaded again.
     with tempfile.TemporaryDirectory() as name:
-        folder, config = Path(name), DecoderConfig.read(Fields(QWEN3_4B, "the benchmark"))
+        folder, config = Path(name), DecoderConfig.of(Fields(QWEN3_4B, "the benchmark"))
         shapes = config.shapes("model.") | {EMBEDDING: (config.vocab_size, config.hidden_size)}
         write_json(folder / "config.json", QWEN3_4B)
         save_tensors(folder / WEIGHTS, random_tensors(shapes))

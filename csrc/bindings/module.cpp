@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -19,18 +20,26 @@ namespace {
 using Scores = Dense<float, nb::ndim<1>>;
 using Ids = Dense<const int64_t, nb::ndim<1>>;
 
-void pack_int8(const Kernels& kernels, Dense<const float, nb::ndim<3>> weights,
-               Dense<int8_t, nb::ndim<3>> out) {
-  const Index panel = kernels.panel, width = weights.shape(2);
-  if (Index(weights.shape(1)) != panel || out.shape(0) != weights.shape(0) ||
-      Index(out.shape(1)) != ceil_div(width, kQuantBlock) ||
-      Index(out.shape(2)) != panel * kInt8BlockBytes) {
-    throw nb::value_error("the weights and their panels differ in shape");
-  }
+void unpack(const Kernels& kernels, std::string_view name, StoredRows stored,
+            Dense<float, nb::ndim<2>> out) {
+  const Format& format = find_format(kernels, name);
+  const Index width = extent(out, 1);
+  const Matrix<const char> rows = checked_rows(format, stored, width);
+  require(format.unpack && stored.shape(0) == out.shape(0), "the rows do not unpack to that shape");
   const nb::gil_scoped_release release;
-  for (size_t i = 0; i < out.shape(0); ++i) {
-    kernels.pack_int8(&weights(i, 0, 0), width, &out(i, 0, 0));
+  for (Index i = 0; i < extent(out, 0); ++i) format.unpack(rows[i], width, out.data() + i * width);
+}
+
+Index panel_bytes(const Kernels& kernels, std::string_view name, Index width) {
+  return find_format(kernels, name).panel_bytes(width);
+}
+
+std::vector<std::string_view> stored_formats(const Kernels& kernels) {
+  std::vector<std::string_view> names;
+  for (Index i = 0; i < kernels.format_count; ++i) {
+    if (kernels.formats[i].unpack) names.push_back(kernels.formats[i].name);
   }
+  return names;
 }
 
 int64_t gumbel_argmax(Vector logits, double temperature, float cutoff, uint64_t seed,
@@ -96,8 +105,6 @@ NB_MODULE(_kernels, m) {
 
   nb::set_leak_warnings(false);  // Python need not free a model that is alive at exit.
   m.attr("CACHE_BLOCK") = kCacheBlock;
-  m.attr("QUANT_BLOCK") = kQuantBlock;
-  m.attr("INT8_BLOCK_BYTES") = kInt8BlockBytes;
   m.def("supported_kernels", supported_kernels, nb::rv_policy::reference);
   m.def("gumbel_argmax", gumbel_argmax, "logits"_a, "temperature"_a, "cutoff"_a, "seed"_a,
         "position"_a);
@@ -109,30 +116,42 @@ NB_MODULE(_kernels, m) {
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("STORE", Epilogue::kStore)
       .value("ADD", Epilogue::kAdd)
-      .value("SWIGLU", Epilogue::kSwiglu);
+      .value("SWIGLU", Epilogue::kSwiglu)
+      .value("GEGLU", Epilogue::kGeglu);
 
   nb::class_<Kernels>(m, "Kernels")
       .def_ro("name", &Kernels::name)
       .def_ro("panel", &Kernels::panel)
-      .def("pack_int8", pack_int8, array("weights"), array("out"));
+      .def_prop_ro("stored_formats", stored_formats)
+      .def("panel_bytes", panel_bytes, "format"_a, "inputs"_a)
+      .def("unpack", unpack, "format"_a, array("rows"), array("out"));
+
+  nb::class_<PackedMatrix>(m, "PackedMatrix")
+      .def(nb::init<const Kernels&, std::string_view, Index, Index, PackedMatrix::Panels,
+                    std::optional<Vector>>(),
+           "kernels"_a, "format"_a, "outputs"_a, "inputs"_a, array("panels"),
+           array("bias") = nb::none())
+      .def_ro("outputs", &PackedMatrix::outputs)
+      .def("pack", &PackedMatrix::pack, "first"_a, array("rows"), array("importance"));
 
   nb::class_<Screen>(m, "Screen")
-      .def(nb::init<const Kernels&, Packed, Packed>(), "kernels"_a, array("exact"), array("coarse"))
+      .def(nb::init<const PackedMatrix&, const PackedMatrix&>(), "exact"_a, "coarse"_a)
       .def("argmax", &Screen::argmax, array("x"), array("estimates"));
 
   nb::class_<Pool>(m, "Pool").def(nb::init<Index>(), "threads"_a);
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<const Kernels&, std::shared_ptr<Pool>>(), "kernels"_a, "pool"_a)
-      .def("linear", &Program::linear, array("x"), array("weight"), array("bias").none(),
-           array("out"), "epilogue"_a)
-      .def("norm", &Program::norm, array("x"), array("weight"), "eps"_a, array("out"))
+      .def("linear", &Program::linear, array("x"), "weights"_a, array("out"),
+           "epilogue"_a = Epilogue::kStore, nb::kw_only(), "scale"_a = 1.f, "cap"_a = 0.f)
+      .def("norm", &Program::norm, array("x"), array("weight"), "eps"_a, array("out"),
+           "epilogue"_a = Epilogue::kStore)
       .def("copy", &Program::copy, array("x"), array("out"))
       .def("convolve", &Program::convolve, array("x"), array("base"), array("delta"), array("out"),
            "epilogue"_a)
-      .def("rotate", &Program::rotate, array("qkv"), array("angles"), "kv_heads"_a, "layer"_a,
-           array("q_norm").none(), array("k_norm").none(), "eps"_a)
-      .def("attend", &Program::attend, array("qkv"), array("out"), "kv_heads"_a, "layer"_a,
-           "window"_a, "causal"_a)
+      .def("rotate", &Program::rotate, array("qkv"), "place"_a, array("angles").none(),
+           array("query_scales").none(), array("q_norm").none(), array("k_norm").none(), "eps"_a)
+      .def("attend", &Program::attend, array("qkv"), "place"_a, array("out"), nb::kw_only(),
+           "window"_a, "causal"_a, "scale"_a, "cap"_a)
       .def("run", &Program::run, "rows"_a, array("segments"));
 }

@@ -80,10 +80,9 @@ void attend_batch(const Attention& op, const Sequence& sequence, Index kv_head, 
   };
   const auto address = [](const Element* data) { return reinterpret_cast<uintptr_t>(data); };
 
-  const float scale = 1.f / __builtin_sqrtf(dim);
   for (Index i = 0; i < count; ++i) {
     const float* query = head_in(op.qkv, i);
-    for (Index d = 0; d < dim; ++d) q[i][d] = query[d] * scale;
+    for (Index d = 0; d < dim; ++d) q[i][d] = query[d] * op.scale;
     __builtin_memset(mixed[i], 0, padded * sizeof(float));
     __builtin_memset(scores[i] + slots.begin, 0, slots.size() * sizeof(float));
   }
@@ -101,6 +100,9 @@ void attend_batch(const Attention& op, const Sequence& sequence, Index kv_head, 
 
   float totals[kQueryBatch];
   for (Index i = 0; i < count; ++i) {
+    for (Index s = slots.begin; op.cap && s < slots.end; s += kLanes) {
+      store(scores[i] + s, soft_cap(load(scores[i] + s), op.cap));
+    }
     mask_scores(op, sequence, row_of(i), slots, scores[i]);
     totals[i] = exponentiate(op, sequence, row_of(i), slots, scores[i]);
   }
@@ -125,8 +127,7 @@ void attend_batch(const Attention& op, const Sequence& sequence, Index kv_head, 
 
 void attend(const Attention& op, const Sequence& sequence, Index kv_head, Range queries,
             float* scratch) {
-  const auto run =
-      sequence.format == Format::kFloat16 ? attend_batch<Float16> : attend_batch<Float32>;
+  const auto run = sequence.half ? attend_batch<Float16> : attend_batch<Float32>;
   const Index batches = ceil_div(queries.size(), kQueryBatch);
   for (Index batch = 0; batch < batches; ++batch) {
     run(op, sequence, kv_head, queries.part(batch, batches), scratch);

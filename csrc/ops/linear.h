@@ -1,8 +1,7 @@
-// Linear layers over packed weights, with the residual sum or the SwiGLU gate fused in.
+// Linear layers over packed weights, with the residual sum or the gate fused in.
 #pragma once
 
-#include "quant/int8.h"
-#include "simd/tile.h"
+#include "simd/simd.h"
 
 namespace blockdraft {
 namespace {
@@ -23,71 +22,60 @@ BLOCKDRAFT_INLINE void emit(const Linear& op, float* out, Index column, Floats r
 }
 
 // Another core last wrote many of these lines, and they are slow to come from there one by one.
-template <class Inputs>
-BLOCKDRAFT_INLINE void request_inputs(Inputs x, Index rows) {
-  for (size_t offset = 0; offset < x.width * sizeof *x.data; offset += kCacheLine) {
-    for (Index r = 0; r < rows; ++r) {
-      __builtin_prefetch(reinterpret_cast<const char*>(x[r]) + offset, 0, 2);
-    }
+BLOCKDRAFT_INLINE void request_inputs(Matrix<const char> x, Index rows) {
+  for (Index offset = 0; offset < x.width; offset += kCacheLine) {
+    for (Index r = 0; r < rows; ++r) __builtin_prefetch(x[r] + offset, 0, 2);
   }
 }
 
-BLOCKDRAFT_INLINE void request_outputs(const Linear& op, float* out, Index column) {
-  const bool gated = op.epilogue == Epilogue::kSwiglu;
-  __builtin_prefetch(out + (gated ? column / 2 : column), 1);
-  if (!gated) __builtin_prefetch(out + min(column + kLanes, op.out.width), 1);
+BLOCKDRAFT_INLINE void project(const Projection& by, Range rows, Index panel, Rows sums) {
+  for (Index r = 0; r < rows.size(); ++r) {
+    for (Index side = 0; side < kPanel; side += kLanes) {
+      store(sums[r] + side, by.bias ? load(by.bias + panel * kPanel + side) : Floats{});
+    }
+  }
+  by.format->multiply(by.inputs.from(rows.begin), rows.size(), by.panels + panel * by.panel_bytes,
+                      by.panel_bytes, sums);
 }
 
-template <class Product>
-void linear_batch(const Linear& op, typename Product::Inputs x, Range rows, Range panels) {
-  using Element = typename Product::Element;
-  const Index panel_bytes = Product::panel_bytes(x.width);
-  const Index lead = rows.size() > Product::kMaxRows ? panel_bytes : kPrefetch;
-  alignas(64) float buffer[kRowBatch * kPanel];
-  const Rows sums{buffer, kPanel, kPanel};
+void linear_batch(const Linear& op, Range rows, Range panels) {
+  alignas(64) float buffers[2][kRowBatch * kPanel];
+  const Rows sums{buffers[0], kPanel, kPanel}, gates{buffers[1], kPanel, kPanel};
 
-  if (rows.size() <= kTileRows) request_inputs(x.from(rows.begin), rows.size());
+  if (rows.size() <= kTileRows) request_inputs(op.weight.inputs.from(rows.begin), rows.size());
   for (Index panel = panels.begin; panel < panels.end; ++panel) {
-    const uintptr_t weights = reinterpret_cast<uintptr_t>(op.weight) + panel * panel_bytes;
     const Index column = panel * kPanel;
-    for (Index r = 0; r < rows.size(); ++r) {
-      request_outputs(op, op.out[rows.begin + r], column);
-      store(sums[r], op.bias ? load(op.bias + column) : Floats{});
-      store(sums[r] + kLanes, op.bias ? load(op.bias + column + kLanes) : Floats{});
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      __builtin_prefetch(op.out[row] + column, 1);
+      __builtin_prefetch(op.out[row] + min(column + kLanes, op.out.width), 1);
     }
-    multiply_panel<Product>(x.from(rows.begin), rows.size(),
-                            reinterpret_cast<const Element*>(weights), 0, sums, weights + lead);
+    if (op.gate.format) project(op.gate, rows, panel, gates);
+    project(op.weight, rows, panel, sums);
     for (Index r = 0; r < rows.size(); ++r) {
-      float* out = op.out[rows.begin + r];
-      const Floats low = load(sums[r]), high = load(sums[r] + kLanes);
-      if (op.epilogue == Epilogue::kSwiglu) {
-        emit(op, out, column / 2, silu(low) * high);
-      } else {
-        emit(op, out, column, low);
-        emit(op, out, column + kLanes, high);
+      for (Index side = 0; side < kPanel; side += kLanes) {
+        Floats result = load(sums[r] + side) * op.scale;
+        if (op.epilogue == Epilogue::kSwiglu) result *= silu(load(gates[r] + side));
+        if (op.epilogue == Epilogue::kGeglu) result *= gelu(load(gates[r] + side));
+        if (op.cap) result = soft_cap(result, op.cap);
+        emit(op, op.out[rows.begin + r], column + side, result);
       }
     }
   }
 }
 
-template <class Product>
-void linear(const Linear& op, typename Product::Inputs x, Index rows, Range panels) {
+void linear(const Linear& op, Index rows, Range panels) {
   const Index batches = ceil_div(rows, kRowBatch);
   for (Index batch = 0; batch < batches; ++batch) {
-    linear_batch<Product>(op, x, Range{0, rows}.part(batch, batches), panels);
+    linear_batch(op, Range{0, rows}.part(batch, batches), panels);
   }
 }
 
-void linear(const Linear& op, Index rows, Range panels) {
-  switch (op.format) {
-    case Format::kFloat32:
-      return linear<Floating<Float32>>(op, op.x, rows, panels);
-    case Format::kFloat16:
-      return linear<Floating<Float16>>(op, op.x, rows, panels);
-    case Format::kBfloat16:
-      return linear<Floating<Bfloat16>>(op, op.x, rows, panels);
-    case Format::kInt8:
-      return linear<Int8>(op, op.quantized, rows, panels);
+void ceilings(const float* estimates, const float* spreads, float reach, Index panels, float* out) {
+  const auto ceiling = [&](Index i) {
+    return multiply_add(load(spreads + i), splat(reach), load(estimates + i));
+  };
+  for (Index panel = 0; panel < panels; ++panel) {
+    out[panel] = max_lanes(max(ceiling(panel * kPanel), ceiling(panel * kPanel + kLanes)));
   }
 }
 

@@ -5,7 +5,9 @@
 
 #include "kernels.h"
 
-#if defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -21,6 +23,13 @@ inline std::vector<const Kernels*> supported_kernels() {
 #endif
 #if defined(BLOCKDRAFT_HAS_AVX512BW)
   if (__builtin_cpu_supports("avx512bw")) supported.push_back(&kAvx512BwKernels);
+#endif
+#if defined(BLOCKDRAFT_HAS_AVXVNNI)
+  unsigned features, unused;  // Not every compiler that can build for it can ask by name.
+  if (__builtin_cpu_supports("avx2") &&
+      __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1) {
+    supported.push_back(&kAvxVnniKernels);
+  }
 #endif
 #if defined(BLOCKDRAFT_HAS_AVX2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

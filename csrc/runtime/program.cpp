@@ -6,8 +6,21 @@ namespace blockdraft {
 namespace {
 
 constexpr Index kRowsPerTask = 8;
+constexpr Index kActivationsPerTask = 1 << 12;
 constexpr Index kWeightsPerTask = 1 << 17;
 constexpr Index kTasksPerThread = 4;  // More than one lets a fast thread relieve a slow one.
+
+// Those of the units that lie among `count` from `first` on, numbered from there.
+Range within(Range units, Index first, Index count) {
+  return {std::max<Index>(units.begin - first, 0), std::min(units.end - first, count)};
+}
+
+bool is_half(const CacheArray& array) {
+  constexpr nb::dlpack::dtype kHalf{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  require(array.dtype() == kHalf || array.dtype() == nb::dtype<float>(),
+          "a cache must be float32 or float16");
+  return array.dtype() == kHalf;
+}
 
 // Cuts a range of units where they pass from one sequence to the next, given the units in a
 // row, and visits each piece in the sequence's own numbering.
@@ -15,9 +28,7 @@ template <class Visit>
 void for_each_sequence(const std::vector<Sequence>& sequences, Range units, Index per_row,
                        Visit visit) {
   for (const Sequence& sequence : sequences) {
-    const Index first = sequence.first_row * per_row;
-    const Range piece{std::max<Index>(units.begin - first, 0),
-                      std::min(units.end - first, sequence.rows * per_row)};
+    const Range piece = within(units, sequence.first_row * per_row, sequence.rows * per_row);
     if (piece.size() > 0) visit(sequence, piece);
   }
 }
@@ -42,58 +53,85 @@ const float* Program::bind(const std::optional<Vector>& vector, Index size) {
   return vector->data();
 }
 
-Heads Program::bind_heads(const Buffer& qkv, Index kv_heads, Index head_dim, Index layer) {
+Heads Program::bind_heads(const Buffer& qkv, CachePlace place) {
+  const auto [cache, layer, kv_heads, head_dim] = place;
   const Rows rows = bind(qkv);
-  require(head_dim > 0 && head_dim % 2 == 0, "the head size must be even");
-  require(rows.width % head_dim == 0 && kv_heads > 0 && kv_heads <= rows.width / head_dim / 2,
+  require(head_dim > 0 && rows.width % head_dim == 0 && kv_heads > 0 &&
+              kv_heads <= rows.width / head_dim / 2,
           "qkv does not hold whole heads");
-  require(layer >= 0, "the layer is negative");
+  require(cache >= 0 && layer >= 0, "the cache or the layer is negative");
   const Heads heads{rows, rows.width / head_dim - 2 * kv_heads, kv_heads, head_dim, layer};
-  if (!cache_shape_) cache_shape_ = Attention{heads, {}, 0, false};
-  require(cache_shape_->kv_heads == kv_heads && cache_shape_->head_dim == head_dim,
-          "all layers of a program must have the same cache shape");
-  cache_shape_->layer = std::max(cache_shape_->layer, layer);
+  Heads& known = caches_.try_emplace(cache, CacheUse{heads}).first->second.heads;
+  require(known.kv_heads == kv_heads && known.head_dim == head_dim,
+          "all layers of a cache must have the same shape");
+  known.layer = std::max(known.layer, layer);
   needs_sequences_ = true;
   return heads;
 }
 
-Matrix<QuantizedBlock> Program::record_quantize(Rows x) {
-  const Index blocks = ceil_div(x.width, kQuantBlock);
+Matrix<const char> Program::record_inputs(Rows x, const Format& format) {
+  const auto quantize = format.quantize_inputs;
+  if (!quantize) return bytes_of(x);
+  const Index bytes = ceil_div(x.width, kQuantBlock) * format.input_block_bytes;
   // Layers of one width take turns in one buffer. `max_rows_` only ever falls.
-  const auto memory = quantized_.try_emplace(blocks, max_rows_ * blocks).first;
-  const Matrix<QuantizedBlock> out{memory->second.data(), blocks, blocks};
-  operations_.push_back({[](const Pass& pass) { return pass.rows; }, kRowsPerTask,
-                         [=, kernel = kernels_.quantize](const Pass&, Range rows, float*) {
+  auto& memory = quantized_.try_emplace({quantize, x.width}, max_rows_ * bytes).first->second;
+  const Matrix<char> out{memory.data(), bytes, bytes};
+  operations_.push_back({[](const Pass& pass) { return pass.rows; },
+                         ceil_div(kActivationsPerTask, x.width),
+                         [=](const Pass&, Range rows, float*) {
                            for (Index row = rows.begin; row < rows.end; ++row) {
-                             kernel(x[row], x.width, out[row]);
+                             quantize(x[row], x.width, out[row]);
                            }
                          }});
   return out;
 }
 
-void Program::linear(Buffer x, Packed weight, std::optional<Vector> bias, Buffer out,
-                     Epilogue epilogue) {
-  const Index panels = extent(weight, 0), panel = kernels_.panel;
-  Linear op{bind(x),  bind(out), weight.data(), bind(bias, panels * panel), format_of(weight),
-            epilogue, {}};
-  const bool int8 = op.format == Format::kInt8;
-  require(extent(weight, 2) == panel * (int8 ? kInt8BlockBytes : 1),
-          "the weights are packed for other kernels");
-  require(extent(weight, 1) == ceil_div(op.x.width, int8 ? kQuantBlock : 1),
-          "the weights do not match the input's width");
-  require(panels == ceil_div(op.out.width, epilogue == Epilogue::kSwiglu ? panel / 2 : panel),
-          "the weights do not match the output's width");
-  arrays_.emplace_back(weight);
-  if (int8) op.quantized = record_quantize(op.x);
+void Program::linear(Buffer x, const std::vector<PackedMatrix>& weights, Buffer out,
+                     Epilogue epilogue, float scale, float cap) {
+  const Rows from = bind(x), to = bind(out);
+  const bool gated = epilogue == Epilogue::kSwiglu || epilogue == Epilogue::kGeglu;
+  require(!gated || (weights.size() == 2 && weights[0].outputs == weights[1].outputs),
+          "a gate needs one matrix of its own shape");
+  std::map<decltype(Format::quantize_inputs), Matrix<const char>> inputs;
+  std::vector<Linear> parts;
+  Projection gate{};
+  Index outputs = 0, panels = 0;
+  for (const PackedMatrix& weight : weights) {
+    require(&weight.kernels == &kernels_, "the weights are packed for other kernels");
+    require(weight.inputs == from.width, "the weights do not match the input's width");
+    arrays_.emplace_back(weight.panels);
+    if (weight.bias) arrays_.emplace_back(*weight.bias);
+    const auto [known, is_new] = inputs.try_emplace(weight.format.quantize_inputs);
+    if (is_new) known->second = record_inputs(from, weight.format);
+    if (gated && !gate.format) {
+      gate = weight.reading(known->second);
+      continue;
+    }
+    require(weight.outputs <= to.width - outputs, "the weights are wider than the output");
+    const Rows columns{to.data + outputs, to.stride, weight.outputs};
+    parts.push_back({weight.reading(known->second), gate, columns, epilogue, scale, cap});
+    outputs += weight.outputs;
+    panels += extent(weight.panels, 0);
+  }
+  require(outputs == to.width, "the weights are narrower than the output");
+  // A unit is a panel, numbered through all the parts.
   operations_.push_back({[=](const Pass&) { return panels; },
-                         ceil_div(kWeightsPerTask, panel * op.x.width),
-                         [op, kernel = kernels_.linear](const Pass& pass, Range range, float*) {
-                           kernel(op, pass.rows, range);
+                         ceil_div(kWeightsPerTask, kernels_.panel * from.width),
+                         [parts, &kernels = kernels_](const Pass& pass, Range units, float*) {
+                           Index first = 0;
+                           for (const Linear& part : parts) {
+                             const Index count = ceil_div(part.out.width, kernels.panel);
+                             if (const Range own = within(units, first, count); own.size() > 0) {
+                               kernels.linear(part, pass.rows, own);
+                             }
+                             first += count;
+                           }
                          }});
 }
 
-void Program::norm(Buffer x, Vector weight, float eps, Buffer out) {
-  const Norm op{bind(x), bind(out), bind(weight, extent(x, 1)), eps};
+void Program::norm(Buffer x, Vector weight, float eps, Buffer out, Epilogue epilogue) {
+  const Norm op{bind(x), bind(out), bind(weight, extent(x, 1)), eps, epilogue};
+  require(epilogue <= Epilogue::kAdd, "a norm stores or adds");
   require(op.x.width == op.out.width, "input and output differ in width");
   operations_.push_back(
       {[](const Pass& pass) { return pass.rows; }, kRowsPerTask,
@@ -114,7 +152,7 @@ void Program::copy(Buffer x, Buffer out) {
 void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer delta, Buffer out,
                        Epilogue epilogue) {
   Convolution op{bind(x), bind(out), bind(delta), base.data(), extent(base, 0), 0, epilogue};
-  require(epilogue != Epilogue::kSwiglu, "a convolution stores or adds");
+  require(epilogue <= Epilogue::kAdd, "a convolution stores or adds");
   require(op.x.width == op.out.width && op.x.width == extent(base, 1),
           "input, kernel and output differ in width");
   require(
@@ -125,7 +163,7 @@ void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer de
   needs_sequences_ = true;
   operations_.push_back({[](const Pass& pass) { return pass.rows; }, kRowsPerTask,
                          [op, kernel = kernels_.convolve](const Pass& pass, Range rows, float*) {
-                           for_each_sequence(pass.sequences, rows, 1,
+                           for_each_sequence(pass.sequences[0], rows, 1,
                                              [&](const Sequence& sequence, Range piece) {
                                                for (Index row = piece.begin; row < piece.end; ++row)
                                                  kernel(op, sequence, row);
@@ -133,41 +171,48 @@ void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer de
                          }});
 }
 
-void Program::rotate(Buffer qkv, Buffer angles, Index kv_heads, Index layer,
-                     std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps) {
-  const Index dim = extent(angles, 1);
-  const Rotation op{bind_heads(qkv, kv_heads, dim, layer), bind(angles), bind(q_norm, dim),
-                    bind(k_norm, dim), eps};
+void Program::rotate(Buffer qkv, CachePlace place, std::optional<Buffer> angles,
+                     std::optional<Buffer> query_scales, std::optional<Vector> q_norm,
+                     std::optional<Vector> k_norm, float eps) {
+  const Heads heads = bind_heads(qkv, place);
+  const Index cache = std::get<0>(place), kv_heads = heads.kv_heads, dim = heads.head_dim;
+  const Rotation op{heads,
+                    angles ? bind(*angles) : Rows{},
+                    query_scales ? bind(*query_scales) : Rows{},
+                    bind(q_norm, dim),
+                    bind(k_norm, dim),
+                    eps};
+  require(op.angles.width % 2 == 0 && op.angles.width <= dim, "the angles do not fit a head");
   // A unit is one head over many rows. Neighbouring rows' keys share cache lines, for which
   // threads would otherwise fight.
   operations_.push_back(
       {[=](const Pass& pass) { return kv_heads * ceil_div(pass.rows, kCacheBlock); }, 1,
-       [op, kernel = kernels_.rotate](const Pass& pass, Range units, float*) {
+       [op, cache, kernel = kernels_.rotate](const Pass& pass, Range units, float*) {
          const Index parts = ceil_div(pass.rows, kCacheBlock);
          for (Index unit = units.begin; unit < units.end; ++unit) {
            const Range rows = Range{0, pass.rows}.part(unit % parts, parts);
-           for_each_sequence(pass.sequences, rows, 1, [&](const Sequence& sequence, Range piece) {
-             kernel(op, sequence, unit / parts, piece);
-           });
+           for_each_sequence(pass.sequences[cache], rows, 1,
+                             [&](const Sequence& sequence, Range piece) {
+                               kernel(op, sequence, unit / parts, piece);
+                             });
          }
        }});
 }
 
-void Program::attend(Buffer qkv, Buffer out, Index kv_heads, Index layer, Index window,
-                     bool causal) {
-  const Index kv_width = extent(qkv, 1) - extent(out, 1);
-  require(kv_heads > 0 && kv_heads <= kv_width && kv_width % (2 * kv_heads) == 0,
-          "qkv and the output do not hold whole heads");
-  const Attention op{bind_heads(qkv, kv_heads, kv_width / (2 * kv_heads), layer), bind(out), window,
-                     causal};
-  require(op.heads % kv_heads == 0, "query heads must be a multiple of key-value heads");
+void Program::attend(Buffer qkv, CachePlace place, Buffer out, Index window, bool causal,
+                     float scale, float cap) {
+  const Attention op{bind_heads(qkv, place), bind(out), window, causal, scale, cap};
+  require(op.out.width == op.heads * op.head_dim, "the output does not hold the query heads");
+  require(op.heads % op.kv_heads == 0, "query heads must be a multiple of key-value heads");
   require(window >= 0 && window <= INT32_MAX, "the window is out of range");
+  const Index cache = std::get<0>(place);
+  caches_[cache].reach = std::max<Index>(caches_[cache].reach, window ? window : INT32_MAX);
   // A unit is one query, numbered by sequence, then by key-value head, then by row.
   operations_.push_back(
       {[=](const Pass& pass) { return pass.rows * op.heads; }, kQueryBatch,
-       [op, kernel = kernels_.attend](const Pass& pass, Range units, float* scratch) {
+       [op, cache, kernel = kernels_.attend](const Pass& pass, Range units, float* scratch) {
          for_each_sequence(
-             pass.sequences, units, op.heads, [&](const Sequence& sequence, Range piece) {
+             pass.sequences[cache], units, op.heads, [&](const Sequence& sequence, Range piece) {
                const Index per_head = sequence.rows * op.heads / op.kv_heads;
                for (Index head = piece.begin / per_head; head * per_head < piece.end; ++head) {
                  const Range queries{std::max<Index>(piece.begin - head * per_head, 0),
@@ -181,28 +226,34 @@ void Program::attend(Buffer qkv, Buffer out, Index kv_heads, Index layer, Index 
 Program::Pass Program::check(Index rows, const std::vector<SequenceArguments>& sequences) const {
   require(rows > 0 && rows <= max_rows_, "the pass has more rows than the buffers, or none");
   Pass pass{rows, {}};
+  pass.sequences.resize(caches_.empty() ? 1 : caches_.rbegin()->first + 1);
   Index first_row = 0;
-  for (const auto& [keys, values, start, parents] : sequences) {
-    const Index count = parents.size(), blocks = extent(keys, 0), layers = extent(keys, 1);
+  for (const auto& [caches, start, parents] : sequences) {
+    const Index count = parents.size();
     for (Index row = 0; row < count; ++row) {
       require(parents[row] >= -1 && parents[row] < row, "a parent must precede its child");
     }
-    require(start >= 0 && start <= blocks * kCacheBlock - count, "the cache is too short");
-    const Format format = format_of(keys);
-    require(
-        format == format_of(values) && (format == Format::kFloat32 || format == Format::kFloat16),
-        "keys and values must both be float32, or both float16");
-    if (const auto& shape = cache_shape_) {
-      require(layers > shape->layer && extent(keys, 2) == shape->kv_heads &&
-                  extent(keys, 3) == shape->head_dim && extent(keys, 4) == kCacheBlock,
-              "the key cache has the wrong shape");
-      require(extent(values, 0) == blocks && extent(values, 1) == layers &&
-                  extent(values, 2) == shape->kv_heads && extent(values, 3) == kCacheBlock &&
-                  extent(values, 4) == shape->padded_dim(),
-              "the value cache has the wrong shape");
+    require(start >= 0 && start <= INT32_MAX, "the committed length is out of range");
+    require(caches.size() >= pass.sequences.size(), "a cache is missing");
+    for (size_t cache = 0; cache < pass.sequences.size(); ++cache) {
+      const auto& [keys, values] = caches[cache];
+      const Index blocks = extent(keys, 0), layers = extent(keys, 1);
+      require(is_half(keys) == is_half(values), "keys and values must be of one type");
+      if (const auto use = caches_.find(cache); use != caches_.end()) {
+        const auto& [shape, reach] = use->second;
+        require(layers > shape.layer && extent(keys, 2) == shape.kv_heads &&
+                    extent(keys, 3) == shape.head_dim && extent(keys, 4) == kCacheBlock,
+                "the key cache has the wrong shape");
+        require(extent(values, 0) == blocks && extent(values, 1) == layers &&
+                    extent(values, 2) == shape.kv_heads && extent(values, 3) == kCacheBlock &&
+                    extent(values, 4) == shape.padded_dim(),
+                "the value cache has the wrong shape");
+        require(blocks > 0 && std::min(start, reach) + count <= blocks * kCacheBlock,
+                "the cache is too short");
+      }
+      pass.sequences[cache].push_back({keys.data(), values.data(), parents.data(), blocks, layers,
+                                       start, first_row, count, is_half(keys)});
     }
-    pass.sequences.push_back(
-        {keys.data(), values.data(), parents.data(), layers, start, first_row, count, format});
     first_row += count;
   }
   require(first_row == rows || !needs_sequences_, "the sequences do not add up to the rows");
@@ -215,11 +266,12 @@ void Program::run(Index rows, const std::vector<SequenceArguments>& sequences) {
   const std::lock_guard one_pass(mutex_);
 
   const Index threads = pool_->threads();
-  Index slots = 0;
-  for (const Sequence& sequence : pass.sequences) {
-    slots = std::max(slots, sequence.start + sequence.rows);
+  Index scratch = 0;
+  for (const auto& [cache, use] : caches_) {
+    for (const Sequence& sequence : pass.sequences[cache]) {
+      scratch = std::max(scratch, use.heads.scratch_floats(sequence.start + sequence.rows));
+    }
   }
-  const Index scratch = cache_shape_ ? cache_shape_->scratch_floats(slots) : 0;
   scratch_.resize(std::max<size_t>(scratch_.size(), threads * scratch));
 
   std::vector<Index> units, tasks;

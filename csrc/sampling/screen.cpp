@@ -21,25 +21,23 @@ float from_bfloat16(const char* bytes) {
 
 }  // namespace
 
-Screen::Screen(const Kernels& kernels, Packed exact, Packed coarse)
-    : kernels_(kernels),
+Screen::Screen(const PackedMatrix& exact, const PackedMatrix& coarse)
+    : kernels_(exact.kernels),
+      coarse_(find_format(kernels_, "int8")),
       exact_(exact),
-      inputs_(extent(exact, 1)),
+      inputs_(exact.inputs),
       blocks_(ceil_div(inputs_, kQuantBlock)),
-      panels_(extent(exact, 0)) {
-  const Index panel = kernels.panel;
-  require(exact.size() > 0 && format_of(exact) != Format::kInt8 && extent(exact, 2) == panel,
-          "the exact weights are not floating-point panels of these kernels");
-  require(format_of(coarse) == Format::kInt8 && extent(coarse, 0) == panels_ &&
-              extent(coarse, 1) == blocks_ && extent(coarse, 2) == panel * kInt8BlockBytes,
+      panels_(extent(exact.panels, 0)) {
+  const Index panel = kernels_.panel, block_bytes = coarse_.panel_bytes(kQuantBlock);
+  require(!exact.format.quantize_inputs && !exact.bias && !coarse.bias,
+          "the exact weights must be in floating point, and neither may have a bias");
+  require(&coarse.format == &coarse_ && coarse.outputs == exact.outputs && coarse.inputs == inputs_,
           "the coarse weights do not match the exact ones");
   for (Index output = 0; output < panels_ * panel; ++output) {
     double squares = 0;
     for (Index block = 0; block < blocks_; ++block) {
       // A block of a panel ends with its outputs' scales.
-      const char* scales =
-          static_cast<const char*>(coarse.data()) +
-          ((output / panel * blocks_ + block) * kInt8BlockBytes + kQuantBlock) * panel;
+      const char* scales = coarse.panel(output / panel) + block * block_bytes + kQuantBlock * panel;
       squares += std::pow(double{from_bfloat16(scales + 2 * (output % panel))}, 2);
     }
     spreads_.push_back(squares < kSafeBound ? std::sqrt(squares) : INFINITY);
@@ -48,19 +46,19 @@ Screen::Screen(const Kernels& kernels, Packed exact, Packed coarse)
 }
 
 float Screen::reach(const float* x) const {
-  std::vector<QuantizedBlock> quantized(blocks_);
-  kernels_.quantize(x, inputs_, quantized.data());
+  std::vector<InputBlock<1>> quantized(blocks_);
+  coarse_.quantize_inputs(x, inputs_, quantized.data());
   // A term, of up to 128 * s * |x|, may lose 2^-24 of itself at each addition. Four times that
   // also covers the second product, and the rounding in the quantiser and in the ceilings.
   const double rounding = (inputs_ + 64) * 0x1p-15;
   double squares = 0;
   for (Index block = 0; block < blocks_; ++block) {
-    const auto& [values, scale, offset] = quantized[block];
+    const InputBlock<1>& rounded = quantized[block];
     double sum = 0;
     for (Index i = 0; i < std::min(kQuantBlock, inputs_ - block * kQuantBlock); ++i) {
       const double value = x[block * kQuantBlock + i];
       sum += (0.5 + rounding) * std::abs(value) +
-             (127 + rounding) * std::abs(value - double{scale} * values[i]);
+             (127 + rounding) * std::abs(value - double{rounded.scale} * rounded.values[i]);
     }
     squares += sum * sum;
   }
@@ -71,14 +69,14 @@ Index Screen::argmax(Vector x, Vector estimates) const {
   const Index panel = kernels_.panel, outputs = estimates.size();
   require(Index(x.size()) == inputs_ && ceil_div(outputs, panel) == panels_,
           "the input or the estimates do not match the weights");
-  std::vector<float> input(x.data(), x.data() + inputs_), results(panel);
-  Linear op{{input.data(), 0, inputs_}, {results.data(), 0, panel}, nullptr, nullptr,
-            format_of(exact_),          Epilogue::kStore,           {}};
+  std::vector<float> results(panel);
+  const Projection weight = exact_.reading(bytes_of({x.data(), 0, inputs_}));
+  Linear op{weight, {}, {results.data(), 0, panel}, Epilogue::kStore, 1, 0};
   Index best = -1;
   float highest = -INFINITY;
   bool sound = true;
   const auto compute = [&](Index index) {
-    op.weight = static_cast<const char*>(exact_.data()) + exact_.nbytes() / panels_ * index;
+    op.weight.panels = exact_.panel(index);
     kernels_.linear(op, 1, {0, 1});
     for (Index i = index * panel; i < std::min((index + 1) * panel, outputs); ++i) {
       const float value = results[i % panel];

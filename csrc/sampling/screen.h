@@ -8,14 +8,14 @@
 
 #include <vector>
 
-#include "bindings/arrays.h"
+#include "bindings/matrix.h"
 
 namespace blockdraft {
 
 class Screen {
  public:
-  // Two packings of one matrix: in floating point, and by `pack_int8`.
-  Screen(const Kernels& kernels, Packed exact, Packed coarse);
+  // Two packings of one matrix: in floating point, and in int8.
+  Screen(const PackedMatrix& exact, const PackedMatrix& coarse);
 
   // The first largest output for `x`, or -1 if it is not finite or any output is NaN.
   // `estimates` is the product of `x` and the coarse matrix.
@@ -25,7 +25,8 @@ class Screen {
   float reach(const float* x) const;
 
   const Kernels& kernels_;
-  Packed exact_;
+  const Format& coarse_;
+  PackedMatrix exact_;
   Index inputs_, blocks_, panels_;
   std::vector<float> spreads_;
   float widest_spread_ = 0;

@@ -2,6 +2,9 @@
 // this translation unit is compiled for. Nothing here is visible outside that unit.
 #pragma once
 
+#include <initializer_list>
+#include <type_traits>
+
 #include "kernels.h"
 
 #if defined(__x86_64__)
@@ -10,9 +13,11 @@
 #include <arm_neon.h>
 #endif
 
-// The two AVX-512 builds differ only in `dot_add`: the earliest such processors lack VNNI.
+// The two builds of each width differ only in whether they have VNNI's dot product.
 #if defined(BLOCKDRAFT_AVX512) || defined(BLOCKDRAFT_AVX512BW)
 #define BLOCKDRAFT_512_BITS
+#elif defined(BLOCKDRAFT_AVXVNNI) || defined(BLOCKDRAFT_AVX2)
+#define BLOCKDRAFT_256_BITS
 #endif
 
 namespace blockdraft {
@@ -20,11 +25,11 @@ namespace {
 
 // A tile is two vectors wide, and as tall as the register file allows.
 #if defined(BLOCKDRAFT_512_BITS)
-constexpr Index kLanes = 16, kTileRows = 12, kIntegerTileRows = 6;
-#elif defined(BLOCKDRAFT_AVX2)
-constexpr Index kLanes = 8, kTileRows = 6, kIntegerTileRows = 4;
+constexpr Index kLanes = 16, kTileRows = 12, kIntegerTileRows = 8;
+#elif defined(BLOCKDRAFT_256_BITS)
+constexpr Index kLanes = 8, kTileRows = 6, kIntegerTileRows = 6;
 #elif defined(__aarch64__)
-constexpr Index kLanes = 4, kTileRows = 9, kIntegerTileRows = 9;
+constexpr Index kLanes = 4, kTileRows = 9, kIntegerTileRows = 6;
 #else
 constexpr Index kLanes = 4, kTileRows = 5, kIntegerTileRows = 2;
 #endif
@@ -37,8 +42,8 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-inline Index min(Index a, Index b) { return a < b ? a : b; }
-inline Index max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
 
 template <class Vector = Floats>
 BLOCKDRAFT_INLINE Vector load(const void* source) {
@@ -55,12 +60,14 @@ BLOCKDRAFT_INLINE Floats select(Words mask, Floats yes, Floats no) {
 }
 
 BLOCKDRAFT_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+BLOCKDRAFT_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+BLOCKDRAFT_INLINE Floats abs(Floats v) { return Floats(Words(v) & 0x7fffffffu); }
 
 // The build turns contraction off, so that this is the only place where rounding is fused.
 BLOCKDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(BLOCKDRAFT_512_BITS)
   return _mm512_fmadd_ps(a, b, c);
-#elif defined(BLOCKDRAFT_AVX2)
+#elif defined(BLOCKDRAFT_256_BITS)
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
@@ -72,14 +79,15 @@ BLOCKDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 BLOCKDRAFT_INLINE Floats widen_float16(Halves h) {
 #if defined(BLOCKDRAFT_512_BITS)
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(h));
-#elif defined(BLOCKDRAFT_AVX2)
+#elif defined(BLOCKDRAFT_256_BITS)
   return _mm256_cvtph_ps(__m128i(h));
 #elif defined(__aarch64__)
   return Floats(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(h))));
 #else
   const Words bits = __builtin_convertvector(h, Words);
   const Floats magnitude = Floats((bits & 0x7fffu) << 13) * 0x1p112f;  // Corrects the bias.
-  return Floats(Words(magnitude) | (bits & 0x8000u) << 16);
+  const Words not_finite = Words(magnitude >= 0x1p16f) & 0x7f800000u;
+  return Floats(Words(magnitude) | not_finite | (bits & 0x8000u) << 16);
 #endif
 }
 
@@ -88,7 +96,7 @@ BLOCKDRAFT_INLINE Halves narrow_float16(Floats v) {
   v = -max(splat(-65504.f), -max(splat(-65504.f), v));  // In this order, NaN gets through.
 #if defined(BLOCKDRAFT_512_BITS)
   return Halves(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(BLOCKDRAFT_AVX2)
+#elif defined(BLOCKDRAFT_256_BITS)
   return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__aarch64__)
   return Halves(vcvt_f16_f32(float32x4_t(v)));
@@ -100,7 +108,7 @@ BLOCKDRAFT_INLINE Halves narrow_float16(Floats v) {
 }
 
 BLOCKDRAFT_INLINE void store_low_bytes(int8_t* target, Ints v) {
-#if defined(BLOCKDRAFT_AVX2)
+#if defined(BLOCKDRAFT_256_BITS)
   const __m256i runs = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
   const Ints bytes = Ints(_mm256_permutevar8x32_epi32(runs, __m256i(Ints{0, 4})));
 #else
@@ -115,7 +123,7 @@ BLOCKDRAFT_INLINE void widen_bfloat16(const uint16_t* line, Floats& low, Floats&
   const __m512i bits = load<__m512i>(line);
   low = Floats(_mm512_unpacklo_epi16(__m512i{}, bits));
   high = Floats(_mm512_unpackhi_epi16(__m512i{}, bits));
-#elif defined(BLOCKDRAFT_AVX2)
+#elif defined(BLOCKDRAFT_256_BITS)
   const __m256i bits = load<__m256i>(line);
   low = Floats(_mm256_unpacklo_epi16(__m256i{}, bits));
   high = Floats(_mm256_unpackhi_epi16(__m256i{}, bits));
@@ -125,40 +133,16 @@ BLOCKDRAFT_INLINE void widen_bfloat16(const uint16_t* line, Floats& low, Floats&
 #endif
 }
 
-// Adds to each lane the four products of its signed bytes. Activations lie within ±127, and a
-// block's sum begins at `dot_start` of their offset.
-BLOCKDRAFT_INLINE Ints dot_add(Ints weights, Ints activations, Ints sums) {
-#if defined(BLOCKDRAFT_AVX512)
-  // One factor must be unsigned, so weights gain 128, for which the offset makes up.
-  const __m512i raised = __m512i(Words(weights) ^ 0x80808080u);
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), raised, __m512i(activations)));
-#elif defined(BLOCKDRAFT_AVX512BW)
-  // Without VNNI that would saturate, so the weights' signs move over to the activations.
-  const __m512i w = __m512i(weights), plain = __m512i(activations);
-  const __m512i x = _mm512_mask_sub_epi8(plain, _mm512_movepi8_mask(w), __m512i{}, plain);
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), x);
-  return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-#elif defined(BLOCKDRAFT_AVX2)
-  const __m256i w = __m256i(weights), x = _mm256_sign_epi8(__m256i(activations), w);
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), x);
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-#elif defined(BLOCKDRAFT_NEON)
-  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(activations)));
+BLOCKDRAFT_INLINE Floats widen_bytes(const int8_t* bytes) {
+#if defined(BLOCKDRAFT_512_BITS)
+  const Ints wide = Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(bytes)));
+#elif defined(BLOCKDRAFT_256_BITS)
+  const Ints wide = Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
 #else
-  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-  const auto even = [](Ints v) { return Shorts(Words(v) << 8 & 0xff00ff00u) >> 8; };
-  const auto odd = [](Ints v) { return Shorts(v) >> 8; };
-  const Ints pairs = Ints(even(weights) * even(activations) + odd(weights) * odd(activations));
-  return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+  // Every lane gets all four bytes, and shifts its own to the top.
+  const Ints wide = Ints((Words{} + load<uint32_t>(bytes)) << Words{24, 16, 8, 0}) >> 24;
 #endif
-}
-
-BLOCKDRAFT_INLINE Ints dot_start([[maybe_unused]] int32_t offset) {
-#if defined(BLOCKDRAFT_AVX512)
-  return Ints{} + offset;
-#else
-  return Ints{};
-#endif
+  return __builtin_convertvector(wide, Floats);
 }
 
 // Holds accumulators in registers. Left alone, GCC reorders a full tile until it spills.
@@ -169,25 +153,30 @@ BLOCKDRAFT_INLINE void pin([[maybe_unused]] Vector& a, [[maybe_unused]] Vector& 
 #endif
 }
 
-// Combines a vector's lanes by folding it in half, again and again.
-template <Index kCount = kLanes, class Vector, class Combine>
-BLOCKDRAFT_INLINE float fold(Vector v, Combine combine) {
-  if constexpr (kCount == 2) {
-    return combine(v[0], v[1]);
+// Folds a vector in half, again and again, until kLeft lanes remain.
+template <Index kLeft, class Vector, class Combine>
+BLOCKDRAFT_INLINE auto fold(Vector v, Combine combine) {
+  if constexpr (sizeof v == 4 * kLeft) {
+    return v;
   } else {
-    typedef float Half __attribute__((vector_size(2 * kCount)));
+    typedef float Half __attribute__((vector_size(sizeof v / 2)));
     Half halves[2];
     __builtin_memcpy(halves, &v, sizeof v);
-    return fold<kCount / 2>(combine(halves[0], halves[1]), combine);
+    return fold<kLeft>(combine(halves[0], halves[1]), combine);
   }
 }
 
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) { return a > b ? a : b; };
+
 BLOCKDRAFT_INLINE float sum_lanes(Floats v) {
-  return fold(v, [](auto a, auto b) { return a + b; });
+  const auto pair = fold<2>(v, kAdd);
+  return pair[0] + pair[1];
 }
 
 BLOCKDRAFT_INLINE float max_lanes(Floats v) {
-  return fold(v, [](auto a, auto b) { return a > b ? a : b; });
+  const auto pair = fold<2>(v, kLarger);
+  return kLarger(pair[0], pair[1]);
 }
 
 // e^x for x <= 0, to about one unit in the last place. Exactly zero below -60, which keeps
@@ -208,9 +197,23 @@ BLOCKDRAFT_INLINE Floats exp_negative(Floats x) {
   return select(Words(x < -60.f), Floats{}, series * power);
 }
 
-BLOCKDRAFT_INLINE Floats silu(Floats x) {
-  const Floats decay = exp_negative(Floats(Words(x) | 0x80000000u));  // e^-|x|
-  return x * select(Words(x < 0.f), decay, splat(1.f)) / (1.f + decay);
+// x * sigmoid(gate)
+BLOCKDRAFT_INLINE Floats gated(Floats x, Floats gate) {
+  const Floats decay = exp_negative(-abs(gate));
+  return x * select(Words(gate < 0.f), decay, splat(1.f)) / (1.f + decay);
+}
+
+BLOCKDRAFT_INLINE Floats silu(Floats x) { return gated(x, x); }
+
+// The approximation by tanh.
+BLOCKDRAFT_INLINE Floats gelu(Floats x) {
+  return gated(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
+}
+
+// cap * tanh(x / cap)
+BLOCKDRAFT_INLINE Floats soft_cap(Floats x, float cap) {
+  const Floats decay = exp_negative(abs(x) * (-2 / cap));
+  return select(Words(x < 0.f), splat(-cap), splat(cap)) * (1.f - decay) / (1.f + decay);
 }
 
 }  // namespace

@@ -21,30 +21,41 @@ struct Lookahead {
   }
 };
 
-// A line reader gives one line of a panel (kPanel weights) as two vectors.
+// A line is one input's kPanel weights. `read` gives it as two vectors, and `place` says where in
+// it an output lies. `widen` and `narrow` convert consecutive elements.
 struct Float32 {
   using Element = float;
+  static constexpr Index place(Index output) { return output; }
   static BLOCKDRAFT_INLINE void read(const Element* line, Floats& low, Floats& high) {
-    low = load(line);
-    high = load(line + kLanes);
+    low = widen(line), high = widen(line + kLanes);
   }
+  static BLOCKDRAFT_INLINE Floats widen(const Element* some) { return load(some); }
   static BLOCKDRAFT_INLINE Floats narrow(Floats v) { return v; }
 };
 
 struct Float16 {
   using Element = uint16_t;
+  static constexpr Index place(Index output) { return output; }
   static BLOCKDRAFT_INLINE void read(const Element* line, Floats& low, Floats& high) {
-    low = widen_float16(load<Halves>(line));
-    high = widen_float16(load<Halves>(line + kLanes));
+    low = widen(line), high = widen(line + kLanes);
+  }
+  static BLOCKDRAFT_INLINE Floats widen(const Element* some) {
+    return widen_float16(load<Halves>(some));
   }
   static BLOCKDRAFT_INLINE Halves narrow(Floats v) { return narrow_float16(v); }
 };
 
-// The halves of a line alternate in runs of four, which is how vector units unpack them.
 struct Bfloat16 {
   using Element = uint16_t;
+  // The halves of a line alternate in runs of four, which is how vector units unpack them.
+  static constexpr Index place(Index output) {
+    return output % kLanes / 4 * 8 + output / kLanes * 4 + output % 4;
+  }
   static BLOCKDRAFT_INLINE void read(const Element* line, Floats& low, Floats& high) {
     widen_bfloat16(line, low, high);
+  }
+  static BLOCKDRAFT_INLINE Floats widen(const Element* some) {
+    return Floats(__builtin_convertvector(load<Halves>(some), Words) << 16);
   }
 };
 
@@ -52,13 +63,13 @@ struct Bfloat16 {
 template <class Line, Index kStride = kPanel>
 struct Floating {
   using Element = typename Line::Element;
-  using Inputs = Rows;
+  using Inputs = Matrix<const float>;
   static constexpr Index kMaxRows = kTileRows;
 
   // sums[r][c] += sum over k of x[r][k] * weights[k][c], adding in order of k.
   // The row loops must unroll fully, or the accumulators spill and speed falls threefold.
   template <Index kRows>
-  static __attribute__((noinline)) void tile(Rows x, const Element* weights, Index stride,
+  static __attribute__((noinline)) void tile(Inputs x, const Element* weights, Index stride,
                                              Rows sums, Lookahead ahead) {
     if (kStride) stride = kStride;
     Floats low[kRows], high[kRows];
@@ -92,7 +103,6 @@ struct Floating {
     }
   }
 
-  static BLOCKDRAFT_INLINE Index panel_bytes(Index lines) { return lines * kBytesPerRequest / 2; }
   static BLOCKDRAFT_INLINE Index requests(Index lines) { return lines / 2; }
   static constexpr Index kBytesPerRequest = 2 * kPanel * sizeof(Element);
 };

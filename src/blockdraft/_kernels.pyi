@@ -6,16 +6,32 @@ from collections.abc import Sequence
 from blockdraft.arrays import Array, Floats, Ints
 
 CACHE_BLOCK: int
-QUANT_BLOCK: int
-INT8_BLOCK_BYTES: int
 
 class Kernels:
     """One instruction set's build of the kernels."""
 
     name: str
-    panel: int
-    def pack_int8(self, weights: Floats, out: Array) -> None:
-        """From [panels, panel, inputs] to int8 [panels, blocks, panel * INT8_BLOCK_BYTES]."""
+    panel: int  # Outputs in a panel.
+    stored_formats: list[str]  # Those of files. int4, int5, int6 and int8 are made from float32.
+    def panel_bytes(self, format: str, inputs: int) -> int: ...
+    def unpack(self, format: str, rows: Array, out: Floats) -> None:
+        """The values of stored rows, which are given as bytes."""
+
+class PackedMatrix:
+    def __init__(
+        self,
+        kernels: Kernels,
+        format: str,
+        outputs: int,
+        inputs: int,
+        panels: Array,
+        bias: Floats | None = None,
+    ) -> None:
+        """`panels` is [panels, panel_bytes] bytes, and `bias` is padded to whole panels."""
+
+    outputs: int
+    def pack(self, first: int, rows: Array, importance: Floats) -> None:
+        """Fill whole panels from rows of bytes. Quantising weighs each input's `importance`."""
 
 def supported_kernels() -> list[Kernels]:
     """The builds that this processor can run, fastest first."""
@@ -45,7 +61,7 @@ def favourites(
 class Screen:
     """Finds a linear layer's largest output, exactly, without reading all of its weights."""
 
-    def __init__(self, kernels: Kernels, exact: Array, coarse: Array) -> None:
+    def __init__(self, exact: PackedMatrix, coarse: PackedMatrix) -> None:
         """One matrix, packed in floating point and in int8."""
 
     def argmax(self, x: Floats, estimates: Floats) -> int:
@@ -55,18 +71,35 @@ class Epilogue(enum.Enum):
     STORE = 0
     ADD = 1
     SWIGLU = 2
+    GEGLU = 3
 
 class Pool:
     def __init__(self, threads: int) -> None: ...
+
+# Which of a sequence's caches, which layer in it, its key-value heads, and their size.
+_Place = tuple[int, int, int, int]
+# Each cache's keys and values, the number of committed slots, and each new row's parent.
+_Sequence = tuple[Sequence[tuple[Array, Array]], int, Sequence[int]]
 
 class Program:
     """Operations on float32 buffers of one row per token, recorded once and run in order."""
 
     def __init__(self, kernels: Kernels, pool: Pool) -> None: ...
     def linear(
-        self, x: Floats, weight: Array, bias: Floats | None, out: Floats, epilogue: Epilogue
+        self,
+        x: Floats,
+        weights: Sequence[PackedMatrix],
+        out: Floats,
+        epilogue: Epilogue = ...,
+        *,
+        scale: float = 1,
+        cap: float = 0,
+    ) -> None:
+        """The outputs of `weights` lie side by side, unless they are a gate and what it gates."""
+
+    def norm(
+        self, x: Floats, weight: Floats, eps: float, out: Floats, epilogue: Epilogue = ...
     ) -> None: ...
-    def norm(self, x: Floats, weight: Floats, eps: float, out: Floats) -> None: ...
     def copy(self, x: Floats, out: Floats) -> None: ...
     def convolve(
         self, x: Floats, base: Floats, delta: Floats, out: Floats, epilogue: Epilogue
@@ -74,9 +107,9 @@ class Program:
     def rotate(
         self,
         qkv: Floats,
-        angles: Floats,
-        kv_heads: int,
-        layer: int,
+        place: _Place,
+        angles: Floats | None,
+        query_scales: Floats | None,
         q_norm: Floats | None,
         k_norm: Floats | None,
         eps: float,
@@ -84,7 +117,15 @@ class Program:
         """Normalise and rotate queries and keys in place, then cache keys and values."""
 
     def attend(
-        self, qkv: Floats, out: Floats, kv_heads: int, layer: int, window: int, causal: bool
+        self,
+        qkv: Floats,
+        place: _Place,
+        out: Floats,
+        *,
+        window: int,
+        causal: bool,
+        scale: float,
+        cap: float,
     ) -> None: ...
-    def run(self, rows: int, sequences: Sequence[tuple[Array, Array, int, Sequence[int]]]) -> None:
-        """Run on the first `rows` rows. A sequence is (keys, values, committed slots, parents)."""
+    def run(self, rows: int, sequences: Sequence[_Sequence]) -> None:
+        """Run on the first `rows` rows."""

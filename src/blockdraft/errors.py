@@ -29,6 +29,14 @@ class ContextLengthError(BlockdraftError):
         self.tokens, self.limit = tokens, limit
 
 
+class Unsupported(BlockdraftError):
+    """A well-formed model has a feature that only PyTorch can run."""
+
+    def __init__(self, feature: str) -> None:
+        self.obstacle = f"{feature} does not run on the native back end"
+        super().__init__(f"{self.obstacle}; use a checkpoint without that")
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -1,5 +1,6 @@
 """Both back ends against the authors' package, and the layouts that checkpoints come in."""
 
+import dataclasses
 import json
 import logging
 from pathlib import Path
@@ -13,7 +14,6 @@ import torch
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.api.loading import Model, Placement
-from blockdraft.backends.native.runtime import Runtime
 from blockdraft.drafters.catalog import published_drafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint, save_drafter
 from blockdraft.engine.loop import Engine
@@ -138,7 +138,7 @@ def test_drafting_in_a_batch_equals_drafting_alone(loaded, drafter_folder):
 
 @pytest.fixture
 def unquantised(monkeypatch):
-    monkeypatch.setattr(Runtime, "quantizing", lambda runtime, int8: runtime)
+    monkeypatch.setattr("blockdraft.backends.native.drafter.FORMAT", None)
 
 
 def test_a_trimmed_vocabulary_applies_except_in_paper_mode(loaded, unquantised, tmp_path):
@@ -378,7 +378,25 @@ def test_auto_takes_the_published_drafter(reference, drafter_folder, monkeypatch
         assert qwen.proposer("auto").drafter
     assert asked == ["z-lab/Qwen3-4B-DFlash-b16"] and asked[0] in caplog.text
     assert "--no-thinking" not in caplog.text  # This template does not think unless told to.
-    assert published_drafter("Qwen/Qwen3-4B-Base") is None
+
+
+QWEN3_4B = {"hidden_size": 2560, "layers": 36, "vocab_size": 151936, "max_positions": 40960}
+
+
+@pytest.mark.parametrize(
+    ("facts", "repo"),
+    [
+        ({"name": "Qwen/Qwen3-4B-Base"}, None),
+        ({"name": "mine", **QWEN3_4B}, "Qwen3-4B-DFlash-b16"),
+        ({"name": "mine", **QWEN3_4B, "max_positions": 32768}, None),
+        ({"name": "unsloth/Qwen3-8B-GGUF:UD-Q4_K_XL"}, "Qwen3-8B-DFlash-b16"),
+        ({"name": "a/Qwen3-8B.Q8_0-00001-of-00002.gguf"}, "Qwen3-8B-DFlash-b16"),
+        ({"name": "sha256-1", "aliases": ("Meta Llama 3.1 8B Instruct",)}, "DFlash-UltraChat"),
+    ],
+)
+def test_a_published_drafter_is_found_under_any_name(target, facts, repo):
+    found = published_drafter(dataclasses.replace(target.identity, **facts))
+    assert found.repo.endswith(repo) if repo else found is None
 
 
 def test_a_models_name_never_changes_thinking(

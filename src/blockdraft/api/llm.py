@@ -22,14 +22,14 @@ class LLM:
     Several threads may use one instance. Their requests then share passes of the model.
 
     Args:
-        model: A hub id, a folder, or a transformers causal model that is already loaded.
+        model: A GGUF file, a folder, a hub id, or a transformers model that is already loaded.
         tokenizer: A transformers tokenizer. A loaded model needs one.
         drafter: "auto", "none" for plain decoding, "lookup", a hub id or a folder.
         backend: "auto", "native" or "torch".
         device: "cpu", "cuda", "cuda:1", "mps" and so on.
         threads: CPU threads; by default one for each physical core.
         compile: Compile the PyTorch step, into CUDA graphs where there are such.
-        quantize: "int8" for 8-bit weights: faster, and a slightly different model.
+        quantize: "int8" or "int4" for smaller weights: faster, and a slightly different model.
         lookup: Whether guesses also come from earlier in the text.
         paper: Run the drafter as its authors' package does: one chain, the whole block.
         prefix_cache_mb: Memory in which to keep finished requests, for prompts that repeat them.

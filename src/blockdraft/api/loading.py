@@ -5,13 +5,16 @@ import logging
 import os
 import platform
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from blockdraft._kernels import INT8_BLOCK_BYTES, QUANT_BLOCK
+from blockdraft.api.source import Source
 from blockdraft.backends.memory import available_memory, require_room
 from blockdraft.backends.native.drafter import NativeDrafter
+from blockdraft.backends.native.precision import QUANTIZATIONS, Precision
 from blockdraft.backends.native.runtime import Runtime, checked_threads
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.protocols import LoadedTarget
@@ -22,17 +25,14 @@ from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.protocols import Drafter
-from blockdraft.errors import BlockdraftError, require_extra
-from blockdraft.formats.fields import Fields
-from blockdraft.formats.hub import locate
-from blockdraft.models.checkpoint import TargetCheckpoint, why_not_native
+from blockdraft.errors import BlockdraftError, Unsupported, require_extra
+from blockdraft.models.checkpoint import TargetCheckpoint
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PREFIX_TOKENS = 10_000
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 Name = str | os.PathLike[str]
 
 
@@ -53,8 +53,8 @@ class Placement:
             raise BlockdraftError(f"device is {self.device!r}; give a name, such as 'cuda:0'")
         if self.threads is not None:
             checked_threads(self.threads)
-        if self.quantize not in (None, "int8"):
-            raise BlockdraftError(f"quantize is {self.quantize!r}; the only choice is int8")
+        if self.quantize not in (None, *QUANTIZATIONS):
+            raise BlockdraftError(f"quantize is {self.quantize!r}; choose int8 or int4")
         if self.quantize and self.needs_torch:
             raise BlockdraftError(
                 "--quantize needs the native back end; drop it, or the options that pick PyTorch"
@@ -78,19 +78,20 @@ class Placement:
 class Model:
     target: LoadedTarget
     tokenizer: Tokenizer
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # Its makers'.
 
     @classmethod
     def load(cls, model: Any, placement: Placement, tokenizer: Any = None) -> "Model":
-        """`model` is a hub id, a folder or a transformers model; `tokenizer` is transformers'."""
+        """`model` is a hub id, a path or a transformers model; `tokenizer` is transformers'."""
         if not isinstance(model, str | os.PathLike):
             return cls(_adopt(model, placement, tokenizer), Tokenizer.adopt(tokenizer))
-        name, folder = os.fspath(model), locate(model, _TOKENIZER_FILES)
-        Fields.read(folder / "config.json")  # Its absence is the clearest sign of a wrong folder.
-        text = Tokenizer.load(folder) if tokenizer is None else Tokenizer.adopt(tokenizer)
-        target = _load_target(name, folder, placement)
+        source = Source(model)
+        runner = _choose_runner(source, placement)
+        text = source.tokenizer() if tokenizer is None else Tokenizer.adopt(tokenizer)
+        target = runner()
         if not text.template_source:
             logger.info("the model has no chat template, so it continues a prompt as plain text")
-        return cls(target, text)
+        return cls(target, text, source.sampling_defaults())
 
     @property
     def eos_tokens(self) -> frozenset[int]:
@@ -146,7 +147,7 @@ class Model:
             return DrafterCheckpoint(drafter)
         identity = self.target.identity
         local = bundled_drafter(identity) or registered_drafter(identity)
-        if local or not (pair := published_drafter(identity.name)):
+        if local or not (pair := published_drafter(identity)):
             return local
         logger.info("using the published drafter %s", pair.repo)
         try:
@@ -170,33 +171,53 @@ class Model:
         )
 
 
-def _load_target(name: str, folder: Path, placement: Placement) -> LoadedTarget:
+def _choose_runner(source: Source, placement: Placement) -> Callable[[], LoadedTarget]:
+    """Refuses what cannot run, and returns the slow part of loading."""
+    if source.gguf and placement.needs_torch:
+        raise BlockdraftError(
+            "a GGUF file runs on the native back end; drop --backend, --device and --compile"
+        )
     device = placement.device
-    if device is None and not placement.stays_on_cpu:
+    if device is None and not (source.gguf or placement.stays_on_cpu):
         device = _accelerator()
-    on_cpu = device in (None, "cpu")
-    obstacle = why_not_native(Fields.read(folder / "config.json"))
-    if placement.backend == "native" and obstacle:
-        raise BlockdraftError(f"{obstacle} on the native back end; use --backend torch")
-    if placement.quantize and obstacle:
-        raise BlockdraftError(f"{obstacle} on the native back end; drop --quantize")
-    if on_cpu and not placement.needs_torch and not obstacle:
-        checkpoint = TargetCheckpoint(name, folder)
-        int8, tensors = bool(placement.quantize), checkpoint.tensors
-        size = tensors.elements * INT8_BLOCK_BYTES // QUANT_BLOCK if int8 else tensors.nbytes
-        require_room(name, size, available_memory())
-        return NativeTarget(checkpoint, Runtime(placement.threads).quantizing(int8))
+    # Only the native back end is exact, so a Mac's GPU must be asked for.
+    chosen = placement.needs_torch or device == "cuda"
+    obstacle = None
+    if not chosen:
+        try:
+            return partial(_load_native, source.checkpoint(), placement)
+        except Unsupported as error:
+            obstacle = error.obstacle
+        if source.gguf:
+            raise BlockdraftError(f"{obstacle}, as a GGUF must; use the model's safetensors")
+        if placement.backend == "native":
+            raise BlockdraftError(f"{obstacle}; use --backend torch")
+        if placement.quantize:
+            raise BlockdraftError(f"{obstacle}; drop --quantize")
+    require_extra("torch", f"{obstacle}, so it" if obstacle else "this")
+    return partial(_load_torch, source, placement, device or "cpu", obstacle)
 
-    fallback = on_cpu and not placement.needs_torch
-    require_extra("torch", f"{obstacle} on the native back end, so it" if fallback else "this")
+
+def _load_native(checkpoint: TargetCheckpoint, placement: Placement) -> LoadedTarget:
+    name, runtime = checkpoint.identity.name, Runtime(placement.threads)
+    if placement.quantize and checkpoint.is_quantized:
+        raise BlockdraftError(f"{name} is quantised already; drop --quantize")
+    precision = Precision.choose(checkpoint, placement.quantize)
+    require_room(name, precision.packed_bytes(checkpoint, runtime), available_memory())
+    return NativeTarget(checkpoint, runtime, precision)
+
+
+def _load_torch(
+    source: Source, placement: Placement, device: str, obstacle: str | None
+) -> LoadedTarget:
     from blockdraft.backends.pytorch.loading import checked_device, load_model
 
-    model = load_model(name, folder, checked_device(device or "cpu"))
-    if fallback:
-        logger.info("using PyTorch on the CPU, which is slow: %s on the native back end", obstacle)
+    model = load_model(source.name, source.path, checked_device(device))
+    if obstacle and device == "cpu":
+        logger.info("using PyTorch on the CPU, which is slow: %s", obstacle)
     else:
-        logger.info("using PyTorch on %s", device or "cpu")
-    return _wrap(model, name, placement)
+        logger.info("using PyTorch on %s", device)
+    return _wrap(model, source.name, placement)
 
 
 def _adopt(model: Any, placement: Placement, tokenizer: Any) -> LoadedTarget:

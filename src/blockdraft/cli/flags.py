@@ -32,7 +32,9 @@ class PlacementFlags:
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps and so on.")] = None
     threads: Annotated[int | None, Option(help="By default one for each physical core.")] = None
     compile: Annotated[bool, Option("--compile", help="Compile the PyTorch step.")] = False
-    quantize: Annotated[str | None, Option(help="int8, for 8-bit weights on a CPU.")] = None
+    quantize: Annotated[str | None, Option(help="int8 or int4, for smaller weights on a CPU.")] = (
+        None
+    )
 
     @property
     def placement(self) -> Placement:
@@ -41,7 +43,7 @@ class PlacementFlags:
 
 @dataclass(frozen=True)
 class DrafterFlags(PlacementFlags):
-    model: Annotated[str, Option(help="A hub id or a folder.")] = DEFAULT_MODEL
+    model: Annotated[str, Option(help="A GGUF file, a folder or a hub id.")] = DEFAULT_MODEL
     drafter: Annotated[str, Option(help="auto, none, lookup, a hub id or a folder.")] = "auto"
 
     def load(self) -> Model:

@@ -1,5 +1,6 @@
 """Which drafter belongs to which model: those that ship here, and the authors' published ones."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -34,12 +35,23 @@ _PUBLISHED = {
         "RedHatAI/Qwen3-30B-A3B-Instruct-2507-speculator.dflash"
     ),
 }
+# Width, layers, vocabulary and context. Base models and later releases differ in their context.
+_BY_SHAPE = {(2560, 36, 151936, 40960): "Qwen3-4B", (4096, 36, 151936, 40960): "Qwen3-8B"}
+_FORMAT_SUFFIX = re.compile(r"([-.:](gguf|ud|i?q\d\w*|b?f16|f32|mxfp4\w*|\d{5}-of-\d{5}))*$", re.I)
 
 
-def published_drafter(model: str) -> Published | None:
-    """By the last part of a hub id or folder name."""
-    wanted = Path(model).name.lower()
-    return next((pair for name, pair in _PUBLISHED.items() if name.lower() == wanted), None)
+def published_drafter(target: Identity) -> Published | None:
+    """By the name that the model was loaded under, by those that it gives itself, or by shape."""
+    by_name = {_plain(name): pair for name, pair in _PUBLISHED.items()}
+    for name in (target.name, *target.aliases):
+        if pair := by_name.get(_plain(_FORMAT_SUFFIX.sub("", Path(name).name))):
+            return pair
+    shape = target.hidden_size, target.layers, target.vocab_size, target.max_positions
+    return _PUBLISHED.get(_BY_SHAPE.get(shape, ""))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower()).removeprefix("meta")
 
 
 def thinking_of(drafter: DrafterCheckpoint) -> bool | None:

@@ -86,7 +86,7 @@ class DrafterCheckpoint:
         return tokens[tokens < target.vocab_size]
 
     def made_for(self, target: Identity) -> bool:
-        return bool(self.side.section("target").get("fingerprint") == target.fingerprint)
+        return bool(target.matches(self.side.section("target")))
 
     def check_shape(self, target: Identity) -> None:
         config, own = self.config, self.config.decoder
@@ -110,7 +110,7 @@ class DrafterCheckpoint:
 
     def warn_of_differences(self, target: Identity, template_digest: str) -> None:
         recorded = self.side.section("target")
-        if recorded and not self.made_for(target):
+        if target.matches(recorded) is False:
             difference = f"other weights ({recorded.get('name')})"
         elif recorded.get("template", template_digest) != template_digest:
             difference = "another chat template"

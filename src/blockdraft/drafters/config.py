@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from blockdraft.drafters.decoder import DecoderConfig
 from blockdraft.formats.fields import Fields
-from blockdraft.formats.safetensors import Shapes
-from blockdraft.models.decoder import DecoderConfig
+from blockdraft.formats.weights import Shapes
 
 ARCHITECTURES = {
     "dflash": "DFlashDraftModel",
@@ -96,7 +96,7 @@ class DrafterConfig:
         if not own.flag("rope_is_neox_style", True):
             raise own.error("rope_is_neox_style", "true, since blockdraft rotates halves")
 
-        decoder = DecoderConfig.read(config)
+        decoder = DecoderConfig.of(config)
         target_layers = None
         if "num_target_layers" in config or "target_layer_ids" not in own:
             target_layers = config.integer("num_target_layers")
@@ -150,7 +150,7 @@ class DrafterConfig:
 
     def shapes(self) -> Shapes:
         hidden, wide = self.decoder.hidden_size, self.target_hidden_size
-        shapes = self.decoder.shapes("")
+        shapes = self.decoder.shapes()
         shapes |= {"fc.weight": (hidden, len(self.taps) * wide), "hidden_norm.weight": (hidden,)}
         if convolution := self.convolution:
             deltas = 2 * convolution.taps * hidden // convolution.group

@@ -13,12 +13,16 @@ def _is_index(value: object) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < 2**31
 
 
+def _is_positive(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 < value <= sys.float_info.max
+
+
 class Fields:
     """A config's values. Null counts as absent; a value without a default is required."""
 
     def __init__(self, values: Mapping[str, Any], source: object) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.source = source
+        self.source, self._given = source, values
 
     @classmethod
     def read(cls, path: Path) -> "Fields":
@@ -51,9 +55,17 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.values.get(key, default)
-        if not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
+        if not _is_positive(value):
             raise self.error(key, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.values.get(key)
+        if not (
+            isinstance(values, list) and len(values) == count and all(map(_is_positive, values))
+        ):
+            raise self.error(key, f"a list of {count} positive numbers")
+        return [*map(float, values)]
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.values.get(key, default)
@@ -78,4 +90,8 @@ class Fields:
 
     def overlaid(self, values: Mapping[str, Any]) -> "Fields":
         """These fields, with `values` taking precedence."""
-        return Fields(self.values | Fields(values, self.source).values, self.source)
+        return Fields({**self._given, **Fields(values, self.source).values}, self.source)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
+        """Here null differs from absence: it turns a default off."""
+        return Fields({**defaults, **self._given}, self.source)

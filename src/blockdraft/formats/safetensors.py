@@ -1,23 +1,22 @@
-"""Safetensors files, sharded or not, read one tensor at a time and checked by name and shape."""
+"""Safetensors files, sharded or not, read one tensor at a time."""
 
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
-from blockdraft.arrays import BFLOAT16, Array, Floats, to_float32
+from blockdraft.arrays import BFLOAT16, Array
 from blockdraft.errors import BlockdraftError
 from blockdraft.files import read_json, replacing
+from blockdraft.formats.weights import FLOAT_FORMATS, Checkpoint, Shapes, Weight
 
 WEIGHTS = "model.safetensors"
-Shapes = dict[str, tuple[int, ...]]
-_FLOAT_TYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": np.float16, "F32": np.float32}
-_INTEGER_TYPES = {"I8": np.int8, "U16": np.uint16, "I32": np.int32, "I64": np.int64}
-_TYPES = _FLOAT_TYPES | _INTEGER_TYPES | {"BOOL": np.bool_}
+_INTEGER_TYPES = {"U8": np.uint8, "I8": np.int8, "U16": np.uint16, "I32": np.int32, "I64": np.int64}
+_TYPES = FLOAT_FORMATS | _INTEGER_TYPES | {"BOOL": np.bool_}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -59,14 +58,15 @@ class _Entry(NamedTuple):
     type: str
 
 
-class Tensors:
+class Tensors(Checkpoint):
     """The tensors of a checkpoint folder or of one file, by name."""
 
     def __init__(self, source: Path) -> None:
         self.source = source
         self.shapes: Shapes = {}
         self._entries: dict[str, _Entry] = {}
-        for path in weight_files(source) if source.is_dir() else [source]:
+        self.files = weight_files(source) if source.is_dir() else [source]
+        for path in self.files:
             self._index(path)
 
     def _index(self, path: Path) -> None:
@@ -94,13 +94,6 @@ class Tensors:
     def nbytes(self) -> int:
         return sum(entry.end - entry.offset for entry in self._entries.values())
 
-    @property
-    def elements(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.shapes
-
     def __getitem__(self, name: str) -> Array:
         """A read-only view of the file, whose pages are released with it."""
         path, offset, _, kind = self._entries[name]
@@ -109,27 +102,8 @@ class Tensors:
             return np.empty(shape, _TYPES[kind])
         return np.asarray(np.memmap(path, _TYPES[kind], "r", offset, shape))
 
-    def floats(self, name: str, rows: slice = slice(None)) -> Floats:
-        return np.array(to_float32(self[name][rows]))
+    def format_of(self, name: str) -> str:
+        return self._entries[name].type
 
-    def check(self, expected: Shapes, *, redundant: tuple[str, ...] = ()) -> None:
-        """Refuse missing, misshapen and unknown tensors, but for names ending in `redundant`."""
-        remedy = "config.json and the weights must come from the same model"
-        for name, shape in expected.items():
-            if name not in self.shapes:
-                raise BlockdraftError(f"{self.source} lacks the tensor {name}; {remedy}")
-            if self._entries[name].type not in _FLOAT_TYPES:
-                raise BlockdraftError(
-                    f"{name} in {self.source} is {self._entries[name].type}; "
-                    "use a bfloat16, float16 or float32 checkpoint"
-                )
-            if self.shapes[name] != shape:
-                raise BlockdraftError(
-                    f"{name} in {self.source} has shape {self.shapes[name]}, not {shape}; {remedy}"
-                )
-        for name in self.shapes:
-            if name not in expected and not name.endswith(redundant):
-                raise BlockdraftError(
-                    f"{self.source} has the tensor {name}, which blockdraft cannot apply; "
-                    "use a checkpoint without that feature"
-                )
+    def weight(self, name: str) -> Weight:
+        return Weight.of(self[name])

@@ -6,50 +6,90 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockdraft.arrays import Array, Floats, Ints
+from blockdraft.errors import Unsupported
 from blockdraft.formats.fields import Fields
 
-KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
 @dataclass(frozen=True)
 class Rotary:
+    """Turns element i of a head with element i + len(frequencies), and leaves any others alone."""
+
     kind: str
     base: float
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    query_growth: float = 0.0  # See `query_scales`.
+    original_length: int = 1
 
     @classmethod
-    def read(cls, config: Fields, head_dim: int, default_base: float | None = None) -> "Rotary":
+    def read(
+        cls,
+        config: Fields,
+        head_dim: int,
+        default_base: float | None = 10_000,
+        *,
+        partial: bool = False,
+        growing_queries: bool = False,
+    ) -> "Rotary":
         nested = config.section("rope_scaling") or config.section("rope_parameters")
         rope = config.overlaid({"rope_type": nested.get("type"), **nested})
-        if rope.number("partial_rotary_factor", 1) != 1:
-            raise rope.error("partial_rotary_factor", "1, since partial rotation is not supported")
+        share = rope.number("partial_rotary_factor", 1)
+        if share != 1 and not partial:
+            raise Unsupported("this architecture with a partial_rotary_factor")
+        if share > 1 or (dim := int(head_dim * share + 1e-6)) % 2 or not dim:
+            raise rope.error("partial_rotary_factor", "a share of a head that has whole pairs")
         base = rope.number("rope_theta", default_base)
         if base <= 1:
             raise rope.error("rope_theta", "above 1")
-        frequencies = base ** (-np.arange(0, head_dim, 2) / head_dim)
-        kind = rope.choice("rope_type", KINDS, "default")
-        if kind == "default":
+        frequencies = base ** (-np.arange(0, dim, 2) / dim)
+        if (kind := rope.values.get("rope_type", "default")) not in _KINDS:
+            raise Unsupported(f"the rotary scaling {kind!s:.40}")
+        grows = growing_queries and rope.values.get("llama_4_scaling_beta")
+        if kind == "default" and not grows:
             return cls(kind, base, tuple(frequencies))
 
-        # The scaled kinds differ in how much of each frequency is slowed by `factor`.
         longest = rope.integer("max_position_embeddings")
         original = rope.integer("original_max_position_embeddings", longest)
-        factor = rope.number("factor", longest / original if kind == "yarn" else None)
-        slowed, scale = np.ones_like(frequencies), 1.0
-        if kind == "llama3":
-            turns = original * frequencies / (2 * math.pi)
-            slowed -= _ramp(turns, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
-        elif kind == "yarn":
-            slowed = _yarn_ramp(rope, head_dim, base, original)
-            scale = rope.number("attention_factor", _yarn_scale(rope, factor))
-        return cls(kind, base, tuple(frequencies * (1 - slowed + slowed / factor)), scale)
+        frequencies, scale = _stretched(rope, kind, frequencies, base, original, longest)
+        growth = rope.number("llama_4_scaling_beta") if grows else 0
+        return cls(kind, base, tuple(frequencies), scale, growth, original)
+
+    def query_scales(self, positions: Ints) -> Floats:
+        scales = 1 + self.query_growth * np.log1p(positions // self.original_length)
+        return scales.astype(np.float32)
 
     def angles(self, positions: Ints) -> Floats:
-        """[positions, head_dim]: the cosines, then the sines."""
+        """[positions, 2 * frequencies]: the cosines, then the sines."""
         phases = positions[..., None].astype(np.float32) * np.array(self.frequencies, np.float32)
         angles: Floats = np.concatenate([np.cos(phases), np.sin(phases)], axis=-1)
         return angles * np.float32(self.scale)
+
+
+def _stretched(
+    rope: Fields, kind: str, frequencies: Array, base: float, original: int, longest: int
+) -> tuple[Array, float]:
+    """The frequencies for a longer context than the original one, and the angles' scale."""
+    if kind == "default":
+        return frequencies, 1
+    factor = rope.number("factor", longest / original if kind in ("yarn", "longrope") else None)
+    if kind == "longrope":
+        # Chosen once, by the context. A choice for each pass would tie a row to its companions.
+        key = "long_factor" if longest > original else "short_factor"
+        scale = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
+        divisors = rope.numbers(key, len(frequencies))
+        return frequencies / divisors, rope.number("attention_factor", scale)
+
+    # The other kinds differ in how much of each frequency is slowed by `factor`.
+    slowed, scale = np.ones_like(frequencies), 1.0
+    if kind == "llama3":
+        turns = original * frequencies / (2 * math.pi)
+        slowed -= _ramp(turns, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
+    elif kind == "yarn":
+        slowed = _yarn_ramp(rope, 2 * len(frequencies), base, original)
+        scale = rope.number("attention_factor", _yarn_scale(rope, factor))
+    return frequencies * (1 - slowed + slowed / factor), scale
 
 
 def _ramp(x: Array, low: float, high: float) -> Array:

@@ -226,8 +226,7 @@ class Run:
         identity, recipe = self._model.target.identity, self.recipe
         side: dict[str, Any] = {
             "target": {
-                "name": identity.name,
-                "fingerprint": identity.fingerprint,
+                **identity.record(),
                 "template": self._model.tokenizer.template_digest,
             },
             "trained_as": self._plan.config.interpretation(),

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft import _kernels
-from blockdraft._kernels import Epilogue
+from blockdraft._kernels import Epilogue, PackedMatrix
 from blockdraft.arrays import to_bfloat16, to_float32
-from blockdraft.backends.native.linear import Linear
+from blockdraft.backends.native.packing import pack
 from blockdraft.backends.native.runtime import Runtime
+from blockdraft.formats.weights import Weight
 
 RUNTIMES = [Runtime(2, kernels) for kernels in _kernels.supported_kernels()]
 FORMATS = [np.float32, np.float16, to_bfloat16]
@@ -31,78 +32,110 @@ def zeros(*shape):
 )
 def test_linear_is_within_its_rounding_bound(runtime, rows, inputs, outputs, stored, add):
     random = np.random.default_rng(0)
-    x, bias = (
-        np.float32(random.normal(size=(rows, inputs))),
-        np.float32(random.normal(size=outputs)),
-    )
+    x = np.float32(random.normal(size=(rows, inputs)))
     weight = stored(np.float32(random.normal(size=(outputs, inputs))))
     out = np.full((rows + 1, outputs + 1), 1 if add else np.nan, np.float32)
-    before, program, linear = out.copy(), runtime.program(), Linear.of(runtime, weight, bias)
-    linear.record(program, x, out[:, :-1], Epilogue.ADD if add else Epilogue.STORE)
+    before, program = out.copy(), runtime.program()
+    matrix = pack(runtime, Weight.of(weight))
+    program.linear(x, [matrix], out[:, :-1], Epilogue.ADD if add else Epilogue.STORE)
     program.run(rows, [])
 
     exact = to_float32(weight).astype(np.float64)
-    bound = (inputs + 2) * 2.0**-23 * (np.abs(x) @ np.abs(exact).T + np.abs(bias) + 1)
-    assert (np.abs(out[:-1, :-1] - (x @ exact.T + bias + add)) <= bound).all()
+    bound = (inputs + 2) * 2.0**-23 * (np.abs(x) @ np.abs(exact).T + 1)
+    assert (np.abs(out[:-1, :-1] - (x @ exact.T + add)) <= bound).all()
     np.testing.assert_array_equal(out[-1], before[-1])
     np.testing.assert_array_equal(out[:, -1], before[:, -1])
-    np.testing.assert_array_equal(linear.rows(np.arange(outputs)), weight)
+    np.testing.assert_array_equal(Weight.of(weight).floats(), exact)
+
+
+def matrix(outputs, inputs, runtime=RUNTIMES[0]):
+    return pack(runtime, Weight.of(zeros(outputs, inputs)))
+
+
+def rotate(program, width, place, angles=4):
+    program.rotate(zeros(2, width), place, zeros(2, angles), None, None, None, 1e-6)
+
+
+def attend(program, width, place, out, window=0):
+    program.attend(
+        zeros(2, width), place, zeros(2, out), window=window, causal=True, scale=1, cap=0
+    )
+
+
+KERNELS = RUNTIMES[0].kernels
+PANEL = np.zeros((1, KERNELS.panel_bytes("Q4_0", 32)), np.uint8)
+ROWS = np.zeros((KERNELS.panel, 18), np.uint8)
 
 
 @pytest.mark.parametrize(
     "record",
     [
-        lambda p, n: p.linear(zeros(2, 5), zeros(1, 4, n), None, zeros(2, n), Epilogue.STORE),
-        lambda p, n: p.linear(zeros(2, 4), zeros(1, 4, n), None, zeros(2, n + 1), Epilogue.STORE),
-        lambda p, n: p.linear(zeros(2, 4), zeros(1, 4, n), None, zeros(2, n), Epilogue.SWIGLU),
-        lambda p, n: p.linear(zeros(2, 4), zeros(1, 4, 3), None, zeros(2, 3), Epilogue.STORE),
-        lambda p, n: p.linear(zeros(2, 4), zeros(1, 4, n), zeros(1), zeros(2, n), Epilogue.ADD),
-        lambda p, n: p.linear(zeros(2, 4), np.zeros((1, 4, n)), None, zeros(2, n), Epilogue.ADD),
-        lambda p, n: p.norm(zeros(2, 4), zeros(3), 1e-6, zeros(2, 4)),
-        lambda p, n: p.norm(zeros(2, 8)[:, ::2], zeros(4), 1e-6, zeros(2, 4)),
-        lambda p, n: p.norm(np.zeros((2, 4)), zeros(4), 1e-6, zeros(2, 4)),
-        lambda p, n: p.copy(zeros(2, 4), zeros(2, 3)),
-        lambda p, n: p.copy(zeros(0, 4), zeros(0, 4)),
-        lambda p, n: p.convolve(zeros(2, 8), zeros(2, 8), zeros(2, 6), zeros(2, 8), Epilogue.ADD),
-        lambda p, n: p.convolve(zeros(2, 8), zeros(0, 8), zeros(2, 4), zeros(2, 8), Epilogue.ADD),
-        lambda p, n: p.rotate(zeros(2, 13), zeros(2, 4), 1, 0, None, None, 1e-6),
-        lambda p, n: p.rotate(zeros(2, 12), zeros(2, 4), 2, 0, None, None, 1e-6),
-        lambda p, n: p.rotate(zeros(2, 12), zeros(2, 4), 1, -1, None, None, 1e-6),
-        lambda p, n: p.attend(zeros(2, 12), zeros(2, 4), 0, 0, 0, True),
-        lambda p, n: p.attend(zeros(2, 12), zeros(2, 12), 1, 0, 0, True),
-        lambda p, n: p.attend(zeros(2, 28), zeros(2, 12), 2, 0, 0, True),
-        lambda p, n: p.attend(zeros(2, 12), zeros(2, 4), 1, 0, -1, True),
+        lambda p: p.linear(zeros(2, 5), [matrix(3, 4)], zeros(2, 3)),
+        lambda p: p.linear(zeros(2, 4), [matrix(3, 4)], zeros(2, 4)),
+        lambda p: p.linear(zeros(2, 4), [matrix(3, 4)] * 2, zeros(2, 5)),
+        lambda p: p.linear(zeros(2, 4), [], zeros(2, 3)),
+        lambda p: p.linear(zeros(2, 4), [matrix(3, 4)], zeros(2, 3), Epilogue.SWIGLU),
+        lambda p: p.linear(zeros(2, 4), [matrix(2, 4), matrix(3, 4)], zeros(2, 3), Epilogue.GEGLU),
+        lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 64, PANEL),
+        lambda p: PackedMatrix(KERNELS, "Q4_0", 99, 32, PANEL),
+        lambda p: PackedMatrix(KERNELS, "IQ1_S", 1, 32, PANEL),
+        lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 32, PANEL, zeros(1)),
+        lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 32, PANEL).pack(1, ROWS, zeros(32)),
+        lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 32, PANEL).pack(0, ROWS[1:], zeros(32)),
+        lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 31, PANEL).pack(0, ROWS, zeros(31)),
+        lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 32, PANEL).pack(0, ROWS, zeros(3)),
+        lambda p: KERNELS.unpack("Q4_0", ROWS, zeros(len(ROWS), 64)),
+        lambda p: KERNELS.unpack("Q4_0", ROWS, zeros(99, 32)),
+        lambda p: KERNELS.unpack("int8", np.zeros((1, 4), np.uint8), zeros(1, 1)),
+        lambda p: p.norm(zeros(2, 4), zeros(3), 1e-6, zeros(2, 4)),
+        lambda p: p.norm(zeros(2, 8)[:, ::2], zeros(4), 1e-6, zeros(2, 4)),
+        lambda p: p.norm(np.zeros((2, 4)), zeros(4), 1e-6, zeros(2, 4)),
+        lambda p: p.copy(zeros(2, 4), zeros(2, 3)),
+        lambda p: p.copy(zeros(0, 4), zeros(0, 4)),
+        lambda p: p.convolve(zeros(2, 8), zeros(2, 8), zeros(2, 6), zeros(2, 8), Epilogue.ADD),
+        lambda p: p.convolve(zeros(2, 8), zeros(0, 8), zeros(2, 4), zeros(2, 8), Epilogue.ADD),
+        lambda p: rotate(p, 13, (0, 0, 1, 4)),
+        lambda p: rotate(p, 12, (0, 0, 2, 4)),
+        lambda p: rotate(p, 12, (0, -1, 1, 4)),
+        lambda p: rotate(p, 12, (-1, 0, 1, 4)),
+        lambda p: rotate(p, 12, (0, 0, 1, 4), angles=6),
+        lambda p: attend(p, 12, (0, 0, 0, 4), 4),
+        lambda p: attend(p, 12, (0, 0, 1, 4), 12),
+        lambda p: attend(p, 28, (0, 0, 2, 4), 12),
+        lambda p: attend(p, 12, (0, 0, 1, 4), 4, window=-1),
     ],
 )
 def test_a_misshapen_operation_raises(record):
     with pytest.raises((ValueError, TypeError)):
-        record(RUNTIMES[0].program(), RUNTIMES[0].kernels.panel)
+        record(RUNTIMES[0].program())
 
 
 KEYS, VALUES = zeros(1, 2, 1, 4, 32), zeros(1, 2, 1, 32, 32)
+CACHE = [(KEYS, VALUES)]
 
 
 @pytest.mark.parametrize(
-    ("rows", "segment"),
+    ("rows", "sequence"),
     [
-        (3, (KEYS, VALUES, 0, [-1, 0, 1])),
-        (0, (KEYS, VALUES, 0, [])),
-        (2, (KEYS, VALUES, 0, [-1])),
-        (2, (KEYS, VALUES, 31, [-1, 0])),
-        (2, (KEYS, VALUES, -1, [-1, 0])),
-        (2, (KEYS, VALUES, 0, [-1, 1])),
-        (2, (KEYS, VALUES, 0, [-2, 0])),
-        (2, (zeros(1, 1, 1, 4, 32), zeros(1, 1, 1, 32, 32), 0, [-1, 0])),
-        (2, (KEYS, zeros(1, 2, 1, 32, 4), 0, [-1, 0])),
-        (2, (np.float64(KEYS), VALUES, 0, [-1, 0])),
+        (3, (CACHE, 0, [-1, 0, 1])),
+        (0, (CACHE, 0, [])),
+        (2, (CACHE, 0, [-1])),
+        (2, (CACHE, 31, [-1, 0])),
+        (2, (CACHE, -1, [-1, 0])),
+        (2, (CACHE, 0, [-1, 1])),
+        (2, (CACHE, 0, [-2, 0])),
+        (2, ([], 0, [-1, 0])),
+        (2, ([(zeros(1, 1, 1, 4, 32), zeros(1, 1, 1, 32, 32))], 0, [-1, 0])),
+        (2, ([(KEYS, zeros(1, 2, 1, 32, 4))], 0, [-1, 0])),
+        (2, ([(np.float64(KEYS), VALUES)], 0, [-1, 0])),
     ],
 )
-def test_a_misshapen_pass_raises(rows, segment):
+def test_a_misshapen_pass_raises(rows, sequence):
     program = RUNTIMES[0].program()
-    program.attend(zeros(2, 12), zeros(2, 4), 1, 1, 0, True)
-    program.run(2, [(KEYS, VALUES, 30, [-1, 0])])
+    attend(program, 12, (0, 1, 1, 4), 4)
+    program.run(2, [(CACHE, 30, [-1, 0])])
     with pytest.raises((ValueError, TypeError)):
-        program.run(rows, [segment])
+        program.run(rows, [sequence])
 
 
 @given(size=st.integers(1, 700), share=st.floats(0, 1), levels=st.sampled_from([3, 10**6]))

@@ -3,94 +3,27 @@ import tracemalloc
 import numpy as np
 import pytest
 import tiny
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft import _kernels
-from blockdraft.backends.native.runtime import Runtime
-from blockdraft.backends.native.target import NativeTarget
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
-from blockdraft.models.checkpoint import TargetCheckpoint
 
-each_build = pytest.mark.parametrize("kernels", _kernels.supported_kernels(), ids=lambda k: k.name)
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
-ODD = {"hidden_size": 35, "num_attention_heads": 5, "num_key_value_heads": 1, "head_dim": 38}
-VARIANTS = {
-    "llama": {},
-    "tied": {"tie_word_embeddings": True},
-    "biased": {"attention_bias": True, "mlp_bias": True},
-    "odd sizes": ODD,
-    "llama3 rotary": {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
-    "qwen3": {"family": "qwen3", **ODD},
-    "qwen3 yarn": {"family": "qwen3", "rope_parameters": YARN | {"rope_theta": 500.0}},
-    "qwen3 sliding": {"family": "qwen3", **SLIDING},
-}
-
-
-def load(folder, threads=1, kernels=None, int8=False):
-    return NativeTarget(
-        TargetCheckpoint("tiny", folder), Runtime(threads, kernels).quantizing(int8)
-    )
-
-
-def assert_matches(target, reference):
-    text, taps, cache = tiny.tokens(90), (2, 0, 3), target.new_cache(0)
-    parts = [tiny.feed(target, cache, part, taps) for part in (text[:70], text[70:71], text[71:])]
-    logits, features = (np.concatenate(each) for each in zip(*parts, strict=True))
-    with torch.no_grad():
-        output = reference(torch.tensor([text]), output_hidden_states=True)
-    np.testing.assert_allclose(logits, output.logits[0], atol=3e-4)
-    # Tap i is hidden_states[i + 1], compared as tensors.
-    states = torch.cat([output.hidden_states[tap + 1][0] for tap in taps], dim=-1)
-    np.testing.assert_allclose(features, states, atol=2e-3)
-
-
-@each_build
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_and_features_match_transformers(variant, kernels, tmp_path):
-    reference = tiny.model(**VARIANTS[variant])
-    assert_matches(load(tiny.save(reference, tmp_path), kernels=kernels), reference)
-
-
-@each_build
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sharded_16_bit_weights(dtype, kernels, tmp_path):
-    reference = tiny.model("qwen3")
-    for parameter in reference.parameters():
-        parameter.data = parameter.data.to(dtype)
-    tiny.save(reference, tmp_path, max_shard_size="30KB")
-    assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert_matches(load(tmp_path, kernels=kernels), reference.float())
-
-
-@pytest.mark.parametrize("scaling", [None, LLAMA3, YARN, {"type": "linear", "factor": 2.0}])
-def test_the_older_rotary_spelling(scaling, tmp_path):
-    reference = tiny.model(rope_parameters=(scaling or {}) | {"rope_theta": 321.0})
-    config = tiny.save(reference, tmp_path) / "config.json"
-    tiny.edit_json(config, rope_parameters=..., rope_theta=321.0, rope_scaling=scaling)
-    assert_matches(load(tmp_path), reference)
+PRECISIONS = (None, "int8", "int4")
 
 
 @pytest.fixture(
     scope="module",
-    params=[(kernels, int8) for kernels in _kernels.supported_kernels() for int8 in (False, True)],
-    ids=lambda pair: pair[0].name + " int8" * pair[1],
+    params=[(kernels, kind) for kernels in _kernels.supported_kernels() for kind in PRECISIONS],
+    ids=lambda pair: f"{pair[0].name} {pair[1]}",
 )
 def twins(request, tmp_path_factory):
     """One model, with full and sliding layers, on one thread and on three."""
     made = tiny.model("qwen3", hidden_size=256, intermediate_size=1100, **SLIDING)
     folder = tiny.save(made, tmp_path_factory.mktemp("twins"))
-    return load(folder, 1, *request.param), load(folder, 3, *request.param)
+    return tiny.native(folder, 1, *request.param), tiny.native(folder, 3, *request.param)
 
 
 @given(
@@ -99,26 +32,60 @@ def twins(request, tmp_path_factory):
     others=st.integers(1, 40),
 )
 def test_a_row_has_the_same_bits_in_any_pass(twins, context, forks, others):
-    alone, crowded = twins
-    prompt, tree = tiny.tokens(context), Tree(7)
-    for token, back in enumerate(forks):
-        tree.add(max(0, len(tree) - 1 - back), token)
-    cache = crowded.new_cache(0)
-    tiny.feed(crowded, cache, prompt)
-    stranger = Segment(crowded.new_cache(0), Tree.chain(tiny.tokens(others, 1)), 1)
-    logits = crowded.verify([stranger, Segment(cache, tree, len(tree))], ())[1].logits.copy()
+    tiny.assert_same_bits(*twins, context, forks, others)
 
-    path = [len(tree) - 1]
-    while path[0]:
-        path.insert(0, tree.parents[path[0]])
-    plain = alone.new_cache(0)
-    tiny.feed(alone, plain, prompt)
-    for node in path:
-        row = tiny.feed(alone, plain, [tree.tokens[node]])[0][0]
-        np.testing.assert_array_equal(logits[node], row)
-    cache.commit(path)
-    after = tiny.feed(crowded, cache, [5, 6])[0]
-    np.testing.assert_array_equal(after, tiny.feed(alone, plain, [5, 6])[0])
+
+@pytest.mark.parametrize("quantize", PRECISIONS)
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_rejected_guess_never_reaches_a_kept_row(quantize, value, tmp_path):
+    made, poison = tiny.model("qwen3", **SLIDING), 260
+    made.get_input_embeddings().weight.data[poison, 3] = value
+    target = tiny.native(tiny.save(made, tmp_path), quantize=quantize)
+    tree, cache, plain = Tree(1), target.new_cache(0), target.new_cache(0)
+    below = tree.add(tree.add(0, poison), 3)
+    sibling = tree.add(0, 2)
+    logits = target.verify([Segment(cache, tree, len(tree))], ())[0].logits.copy()
+    assert np.isnan(logits[[1, below]]).all()
+    np.testing.assert_array_equal(logits[[0, sibling]], tiny.feed(target, plain, [1, 2])[0])
+    cache.commit([0, sibling])
+    after = tiny.feed(target, cache, [4])[0]
+    assert np.isfinite(after).all() and (after == tiny.feed(target, plain, [4])[0]).all()
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    made = tiny.model("mistral", sliding_window=40, max_position_embeddings=4096)
+    return made, tiny.native(tiny.save(made, tmp_path_factory.mktemp("windowed")))
+
+
+def read(target, text):
+    cache = target.new_cache(len(text))
+    for start in range(0, len(text), target.max_rows):
+        tiny.feed(target, cache, text[start : start + target.max_rows])
+    return cache
+
+
+def test_a_windows_cache_stops_growing_and_stays_right(windowed):
+    (made, target), text = windowed, tiny.tokens(1000)
+    assert read(target, text).retire() == 256 * target.cache_bytes_per_token
+    logits, _ = tiny.feed(target, read(target, text[:-1]), text[-1:])
+    np.testing.assert_allclose(logits[0], tiny.logits_of(made, text)[-1], atol=1e-3)
+    for context in range(235, 260, 4):  # The tree lies across the end of the ring.
+        tiny.assert_same_bits(target, target, context, [0, 1, 2, 0, 3, 0, 0, 1, 0, 0], 5)
+
+
+@pytest.mark.parametrize(
+    ("known", "length", "reused"),
+    [(200, 3, True), (600, 600, True), (600, 384, True), (600, 383, False), (257, 30, False)],
+)
+def test_a_prefix_is_reused_only_while_its_window_is_remembered(windowed, known, length, reused):
+    target, text = windowed[1], tiny.tokens(known)
+    (old := read(target, text)).retire()
+    (cache := target.new_cache(0)).copy_from(old, length)
+    assert cache.length == length * reused
+    if reused:
+        expected, _ = tiny.feed(target, read(target, text[:length]), [7, 8])
+        np.testing.assert_array_equal(tiny.feed(target, cache, [7, 8])[0], expected)
 
 
 def test_a_retired_cache_holds_no_more_than_it_reports(target):

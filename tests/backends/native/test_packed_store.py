@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from blockdraft.api.loading import Model, Placement
-from blockdraft.backends.native import store, weights
+from blockdraft.backends.native import packing, store
 
 
 @pytest.fixture
@@ -18,21 +18,21 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def launch(cache, monkeypatch):
-    """Loads a model; returns its logits as bytes, and whether anything had to be packed."""
-    pack, calls = weights.pack, []
-    monkeypatch.setattr(weights, "pack", lambda *given: calls.append(1) or pack(*given))
+    """Loads a model; returns its logits as bytes, and whether anything had to be quantised."""
+    pack, calls = packing._pack, []
+    monkeypatch.setattr(packing, "_pack", lambda *given: calls.append(given[2]) or pack(*given))
 
     def run(folder, quantize=None):
         calls.clear()
         target = Model.load(folder, Placement("native", threads=2, quantize=quantize)).target
-        return tiny.feed(target, target.new_cache(0), tiny.tokens(5))[0].tobytes(), bool(calls)
+        return tiny.feed(target, target.new_cache(0), tiny.tokens(5))[0].tobytes(), any(calls)
 
     return run
 
 
 def test_a_second_launch_packs_nothing_and_computes_the_same(launch, folder):
-    first = {kind: launch(folder, kind) for kind in (None, "int8")}
-    assert first[None] != first["int8"]
+    first = {kind: launch(folder, kind) for kind in (None, "int8", "int4")}
+    assert len(set(first.values())) == 3
     for kind, (logits, packed) in first.items():
         assert packed
         assert launch(folder, kind) == (logits, False)
@@ -63,7 +63,7 @@ def test_changed_weights_are_packed_again_even_with_the_old_size_and_time(launch
         lambda data: data[:-5000] + bytes(5000),
         lambda data: data[:-1] + bytes([data[-1] ^ 1]),
         lambda data: data[:-8192] + data[-4096:] + data[-8192:-4096],
-        lambda data: data.replace(b'"F32"', b'"I32"'),
+        lambda data: data.replace(b'"U8"', b'"I8"'),
     ],
 )
 def test_a_damaged_file_is_replaced(launch, cache, folder, damage):

@@ -7,25 +7,26 @@ from backends.native.test_kernels import FORMATS, each_runtime, zeros
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockdraft._kernels import Epilogue
+from blockdraft._kernels import Screen
 from blockdraft.api.loading import Model, Placement
-from blockdraft.backends.native import head
-from blockdraft.backends.native.linear import Linear
+from blockdraft.backends.native import precision
+from blockdraft.backends.native.packing import pack
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 from blockdraft.formats.safetensors import Tensors
+from blockdraft.formats.weights import Weight
 
 
 def choices(runtime, x, weight):
     """For each row of `x`: by the screen, by the exact product, and by the estimates alone."""
-    exact, coarse = (Linear.of(runtime.quantizing(int8), weight) for int8 in (False, True))
+    exact, coarse = (pack(runtime, Weight.of(weight), kind) for kind in (None, "int8"))
     program, (logits, estimates) = runtime.program(), zeros(2, len(x), len(weight))
-    exact.record(program, x, logits, Epilogue.STORE)
-    coarse.record(program, x, estimates, Epilogue.STORE)
+    program.linear(x, [exact], logits)
+    program.linear(x, [coarse], estimates)
     program.run(len(x), [])
-    screen = exact.screened_by(coarse)
+    screen = Screen(exact, coarse)
     return (
         [screen.argmax(*row) for row in zip(x, estimates, strict=True)],
         np.where(np.isfinite(logits.max(axis=1)), logits.argmax(axis=1), -1).tolist(),
@@ -78,14 +79,14 @@ def test_values_that_are_not_finite_have_the_same_effect(runtime, factor, value)
 
 @each_runtime
 def test_misshapen_arguments_raise(runtime):
-    exact, coarse = (Linear.of(runtime.quantizing(int8), zeros(70, 40)) for int8 in (False, True))
-    narrow = Linear.of(runtime.quantizing(True), zeros(70, 30))
+    exact, coarse = (pack(runtime, Weight.of(zeros(70, 40)), kind) for kind in (None, "int8"))
+    narrow = pack(runtime, Weight.of(zeros(70, 30)), "int8")
     for first, second in [(exact, exact), (coarse, coarse), (exact, narrow)]:
         with pytest.raises(ValueError):
-            first.screened_by(second)
+            Screen(first, second)
     for inputs, outputs in [(39, 70), (40, 200), (40, 0)]:
         with pytest.raises(ValueError):
-            exact.screened_by(coarse).argmax(zeros(inputs), zeros(outputs))
+            Screen(exact, coarse).argmax(zeros(inputs), zeros(outputs))
 
 
 def test_a_pass_is_screened_only_if_it_is_greedy_throughout(target):
@@ -112,6 +113,6 @@ def test_log_probabilities_come_from_the_whole_head(target):
 
 @pytest.mark.parametrize(("memory", "screens"), [(1.2, False), (3, True)])
 def test_a_model_that_only_just_fits_gets_no_screen(folder, monkeypatch, memory, screens):
-    monkeypatch.setattr(head, "available_memory", lambda: memory * Tensors(folder).nbytes)
+    monkeypatch.setattr(precision, "available_memory", lambda: memory * Tensors(folder).nbytes)
     segment = Segment(None, Tree(1), 1, Sampling())
     assert Model.load(folder, Placement("native")).target.head.screens([segment]) == screens

@@ -1,1 +1,1 @@
-"""Llama and Qwen3 models as Python over the C++ kernels."""
+"""Any model that a spec describes, as Python over the C++ kernels."""

@@ -1,70 +1,124 @@
 """One sequence's keys and values."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockdraft._kernels import CACHE_BLOCK
 from blockdraft.arrays import Array, aligned_zeros
-from blockdraft.models.decoder import DecoderConfig
+from blockdraft.backends.native.runtime import MAX_ROWS
+from blockdraft.models.spec import Attention
+
+
+class _Kind(NamedTuple):
+    """Layers of one kind share their arrays."""
+
+    kv_heads: int
+    head_dim: int
+    window: int
+
+
+class CacheLayout:
+    """Where in a cache each layer's state lies."""
+
+    def __init__(self, layers: Iterable[Attention], *, half: bool = False) -> None:
+        self.dtype = np.dtype(np.float16 if half else np.float32)
+        self.kinds = Counter[_Kind]()
+        self.places: list[tuple[int, int, int, int]] = []  # For each layer, as the kernels want it.
+        for layer in layers:
+            self.kinds[kind := _Kind(layer.kv_heads, layer.head_dim, layer.window)] += 1
+            self.places.append((list(self.kinds).index(kind), self.kinds[kind] - 1, *kind[:2]))
 
 
 class KVCache:
-    """A pass writes provisional rows after the first `length` slots; `commit` keeps some.
+    """A pass writes provisional rows after the first `length` slots; `commit` keeps some."""
 
-    Slots are grouped in blocks, and keys are transposed within a block, so that attention
-    runs on the same tile as a linear layer.
-    """
-
-    def __init__(self, config: DecoderConfig, *, half: bool = False) -> None:
-        dtype = np.float16 if half else np.float32
+    def __init__(self, layout: CacheLayout) -> None:
         self.length = 0
-        padded_dim = -(-config.head_dim // CACHE_BLOCK) * CACHE_BLOCK
-        heads = (0, config.layers, config.kv_heads)
-        self._keys = np.zeros((*heads, config.head_dim, CACHE_BLOCK), dtype)
-        self._values = np.zeros((*heads, CACHE_BLOCK, padded_dim), dtype)
+        self._written = 0  # The most slots that a pass has ever reached.
+        self._rings = [_Ring(kind, count, layout.dtype) for kind, count in layout.kinds.items()]
 
     @property
     def bytes_per_slot(self) -> int:
-        block = sum(math.prod(x.shape[1:]) for x in (self._keys, self._values))
-        return self._keys.itemsize * block // CACHE_BLOCK
+        return sum(ring.block_bytes for ring in self._rings) // CACHE_BLOCK
 
     def retire(self) -> int:
         """Spare blocks can be resident although unwritten, as reused heap or in a huge page."""
-        blocks = -(-self.length // CACHE_BLOCK)
-        if len(self._keys) > blocks + blocks // 4:
-            self._keys, self._values = self._keys[:blocks].copy(), self._values[:blocks].copy()
-        return self._keys.nbytes + self._values.nbytes
+        for ring in self._rings:
+            if len(ring) > (blocks := _blocks(self.length)) + blocks // 4:
+                ring.resize(blocks)
+        return sum(len(ring) * ring.block_bytes for ring in self._rings)
 
     def copy_from(self, other: "KVCache", length: int) -> None:
+        if not all(ring.remembers(length, other._written) for ring in other._rings):
+            return
         self.reserve(length)
-        blocks = slice(-(-length // CACHE_BLOCK))
-        self._keys[blocks], self._values[blocks] = other._keys[blocks], other._values[blocks]
-        self.length = length
+        for ring, source in zip(self._rings, other._rings, strict=True):
+            used = slice(_blocks(length))
+            ring.keys[used], ring.values[used] = source.keys[used], source.values[used]
+        self.length, self._written = length, other._written
 
     def reserve(self, slots: int) -> None:
-        blocks = -(-slots // CACHE_BLOCK)
-        if blocks > len(self._keys):
-            blocks = max(blocks, 2 * len(self._keys))
-            self._keys, self._values = _grown(self._keys, blocks), _grown(self._values, blocks)
+        for ring in self._rings:
+            if len(ring) < min(blocks := _blocks(slots), ring.most_blocks):
+                ring.resize(min(max(blocks, 2 * len(ring)), ring.most_blocks))
 
-    def segment(self, parents: Sequence[int]) -> tuple[Array, Array, int, Sequence[int]]:
+    def segment(
+        self, parents: Sequence[int]
+    ) -> tuple[list[tuple[Array, Array]], int, Sequence[int]]:
         """Make room for new rows with these parents, and describe them to the kernels."""
-        self.reserve(self.length + len(parents))
-        return self._keys, self._values, self.length, parents
+        self.reserve(end := self.length + len(parents))
+        self._written = max(self._written, end)
+        return [(ring.keys, ring.values) for ring in self._rings], self.length, parents
 
     def commit(self, path: Sequence[int]) -> None:
         for depth, row in enumerate(path):
             if row != depth:
-                block, slot = divmod(self.length + depth, CACHE_BLOCK)
-                from_block, from_slot = divmod(self.length + row, CACHE_BLOCK)
-                self._keys[block, ..., slot] = self._keys[from_block, ..., from_slot]
-                self._values[block, :, :, slot] = self._values[from_block, :, :, from_slot]
+                for ring in self._rings:
+                    ring.move(self.length + row, self.length + depth)
         self.length += len(path)
 
 
-def _grown(array: Array, blocks: int) -> Array:
-    grown = aligned_zeros((blocks, *array.shape[1:]), array.dtype)
-    grown[: len(array)] = array
-    return grown
+class _Ring:
+    """Slots in blocks. With a window, it stops growing and new blocks replace the oldest.
+
+    Keys are transposed within a block, so that attention runs on the same tile as a linear layer.
+    """
+
+    def __init__(self, kind: _Kind, layers: int, dtype: np.dtype[Any]) -> None:
+        self._window = kind.window
+        self.most_blocks = _blocks(kind.window + MAX_ROWS) if kind.window else 2**31
+        heads, padded_dim = (0, layers, kind.kv_heads), _blocks(kind.head_dim) * CACHE_BLOCK
+        self.keys: Array = np.zeros((*heads, kind.head_dim, CACHE_BLOCK), dtype)
+        self.values: Array = np.zeros((*heads, CACHE_BLOCK, padded_dim), dtype)
+        self.block_bytes = sum(math.prod(x.shape[1:]) for x in (self.keys, self.values))
+        self.block_bytes *= dtype.itemsize
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def remembers(self, length: int, written: int) -> bool:
+        """Whether it still has all that the token after the first `length` sees."""
+        return written - self.most_blocks * CACHE_BLOCK <= max(0, length - self._window)
+
+    def resize(self, blocks: int) -> None:
+        self.keys, self.values = _resized(self.keys, blocks), _resized(self.values, blocks)
+
+    def move(self, source: int, target: int) -> None:
+        from_block, from_slot = divmod(source % (len(self) * CACHE_BLOCK), CACHE_BLOCK)
+        block, slot = divmod(target % (len(self) * CACHE_BLOCK), CACHE_BLOCK)
+        self.keys[block, ..., slot] = self.keys[from_block, ..., from_slot]
+        self.values[block, :, :, slot] = self.values[from_block, :, :, from_slot]
+
+
+def _blocks(slots: int) -> int:
+    return -(-slots // CACHE_BLOCK)
+
+
+def _resized(array: Array, blocks: int) -> Array:
+    resized = aligned_zeros((blocks, *array.shape[1:]), array.dtype)
+    resized[: len(array)] = array[:blocks]
+    return resized

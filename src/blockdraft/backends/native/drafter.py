@@ -5,18 +5,21 @@ from functools import partial
 
 import numpy as np
 
-from blockdraft._kernels import Program, find_largest
+from blockdraft._kernels import PackedMatrix, Program, find_largest
 from blockdraft.arrays import Floats, to_float32
-from blockdraft.backends.native.cache import KVCache
-from blockdraft.backends.native.decoder import Activations, DecoderLayer, buffer
-from blockdraft.backends.native.linear import Linear
+from blockdraft.backends.native.activations import Activations, buffer
+from blockdraft.backends.native.cache import CacheLayout, KVCache
+from blockdraft.backends.native.layers import ConvolvedResidual, DecoderLayer
+from blockdraft.backends.native.packing import Packer, pack
 from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.backends.native.target import NativeTarget
-from blockdraft.backends.native.weights import Weights
 from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
 from blockdraft.drafters.selector import PROJECTION, BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
+from blockdraft.formats.weights import Weight
+from blockdraft.models.spec import Layer
 
+FORMAT = "int8"
 _LIKELY_DEPTH = 4  # On a CPU, a tree seldom goes deeper.
 
 
@@ -33,24 +36,25 @@ class NativeDrafter:
         self._windows = config.windows(paper=paper)
         self.window = max(self._windows) if all(self._windows) else None
         # Quantising the drafter cannot change the text, and halves what a draft reads.
-        runtime = target.runtime.quantizing(not paper)
-        self._weights = Weights(runtime, checkpoint.tensors)
+        runtime, fitted = target.runtime, None if paper else FORMAT
+        self._packer = Packer(runtime, checkpoint.tensors, fitted)
+        specs = [config.decoder.layer_spec(*pair) for pair in enumerate(self._windows)]
+        self._layout = CacheLayout(spec.mixer.body for spec in specs)
         self._layers = runtime.load_all(
-            partial(DecoderLayer, config.decoder, self._weights, "", index)
-            for index in range(config.decoder.layers)
+            partial(self._load_layer, index, spec) for index, spec in enumerate(specs)
         )
 
         self._selector = Selector(checkpoint, target, paper=paper)
-        vocabulary, head = self._selector.vocabulary, target.head.linear
+        vocabulary, head = self._selector.vocabulary, target.head.matrix
         if OWN_HEAD in checkpoint.tensors:
-            head = self._weights.linear("lm_head")
+            head = self._packer.module("lm_head")
         elif len(vocabulary) < target.vocab_size:
-            head = Linear.of(runtime, target.head_rows(vocabulary))
+            head = pack(runtime, Weight.of(target.head_rows(vocabulary)), fitted)
         own_embedding = OWN_EMBEDDING in checkpoint.tensors
         self._embedding = checkpoint.tensors[OWN_EMBEDDING] if own_embedding else None
         self._mask = self._embed([config.mask_token])
 
-        self._x = Activations(config.decoder)
+        self._x = Activations(config.decoder.hidden_size)
         self._features = buffer(len(self.taps) * config.decoder.hidden_size)
         self._logits = buffer(len(vocabulary))
         self._projected = buffer(checkpoint.tensors.shapes.get(PROJECTION, (0,))[0])
@@ -59,7 +63,7 @@ class NativeDrafter:
         self._head_program = self._record_head(head)
 
     def new_context(self) -> KVCache:
-        return KVCache(self._config.decoder)
+        return KVCache(self._layout)
 
     def extend(self, context: KVCache, chunks: Sequence[Floats]) -> None:
         features = np.concatenate(chunks) if len(chunks) != 1 else chunks[0]
@@ -125,6 +129,17 @@ class NativeDrafter:
             rows = self._embedding.take(tokens, axis=0, mode="clip")
         return to_float32(rows) * np.float32(self._config.embedding_scale)
 
+    def _load_layer(self, index: int, spec: Layer) -> DecoderLayer:
+        packer = self._packer
+        layer = DecoderLayer(spec, packer, self._layout.places[index])
+        if self._config.convolution:
+            module = partial(self._config.decoder.module, index)
+            layer.mixer.residual = ConvolvedResidual(spec.mixer, packer, module("attention_conv"))
+            layer.feed_forward.residual = ConvolvedResidual(
+                spec.feed_forward, packer, module("mlp_conv")
+            )
+        return layer
+
     def _record_norm(self, program: Program, name: str) -> None:
         weight = self._checkpoint.tensors.floats(f"{name}.weight")
         program.norm(self._x.residual, weight, self._config.decoder.eps, self._x.normed)
@@ -133,30 +148,24 @@ class NativeDrafter:
         """Fuse the target's features, and give them to every layer as keys and values."""
         program, x = self._target.runtime.program(), self._x
         # Channels of the features differ a thousandfold in size, too much for a shared scale.
-        fc = Weights(self._target.runtime.quantizing(False), self._checkpoint.tensors).linear("fc")
-        fc.record(program, self._features, x.residual)
+        fc = Packer(self._target.runtime, self._checkpoint.tensors).module("fc")
+        program.linear(self._features, [fc], x.residual)
         self._record_norm(program, "hidden_norm")
-        for index, layer in enumerate(self._layers):
-            attention = f"layers.{index}.self_attn"
-            projection = self._weights.linear(f"{attention}.k_proj", f"{attention}.v_proj")
-            keys_and_values = x.qkv[:, : projection.outputs]
-            projection.record(program, x.normed, keys_and_values)
-            layer.record_caching(program, keys_and_values, x.angles)
+        for layer in self._layers:
+            layer.mixer.record_context(program, x, x.normed)
         return program
 
     def _record_block(self) -> Program:
         program = self._target.runtime.program()
-        for layer, window, causal in zip(
-            self._layers, self._windows, self._config.causal, strict=True
-        ):
-            layer.record(program, self._x, window=window, causal=causal)
+        for layer, causal in zip(self._layers, self._config.causal, strict=True):
+            layer.record(program, self._x, causal=causal)
         self._record_norm(program, "norm")
         return program
 
-    def _record_head(self, head: Linear) -> Program:
+    def _record_head(self, head: PackedMatrix) -> Program:
         program = self._target.runtime.program()
-        head.record(program, self._x.filtered, self._logits)
+        program.linear(self._x.filtered, [head], self._logits)
         if PROJECTION in self._checkpoint.tensors:
-            projection = self._weights.linear(PROJECTION.removesuffix(".weight"))
-            projection.record(program, self._x.filtered, self._projected)
+            projection = self._packer.module(PROJECTION.removesuffix(".weight"))
+            program.linear(self._x.filtered, [projection], self._projected)
         return program

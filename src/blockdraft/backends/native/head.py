@@ -1,40 +1,41 @@
 """The target's head. A greedy token needs only the largest logit, which is cheaper to find."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+from blockdraft._kernels import Screen
 from blockdraft.arrays import Floats
-from blockdraft.backends.memory import available_memory
-from blockdraft.backends.native.decoder import buffer
+from blockdraft.backends.native.activations import buffer
+from blockdraft.backends.native.packing import Packer
 from blockdraft.backends.native.runtime import Runtime
-from blockdraft.backends.native.weights import Weights
 from blockdraft.engine.protocols import Segment
-
-_SCREENED_SHARE = 0.1  # Of the model. A smaller head is not worth the memory of a second copy.
-_ROOM = 2  # Times the model's size. With less free memory, the caches need it more.
+from blockdraft.models.spec import ModelSpec
 
 
 class Head:
-    """Greedy passes read an int8 copy, and compute exactly only the logits that could be the
-    largest (csrc/sampling/screen.h). They choose the same tokens as the whole head would."""
+    """With a `coarse` packer, greedy passes read an int8 copy, and compute exactly only the logits
+    that could be the largest (csrc/sampling/screen.h). They choose as the whole head would."""
 
-    def __init__(self, runtime: Runtime, weights: Weights, module: str, states: Floats) -> None:
-        """Make it before the model's other weights take their memory."""
-        tensors = weights.tensors
-        size = math.prod(tensors.shapes[f"{module}.weight"])
-        has_room = available_memory() > _ROOM * tensors.nbytes
-        self.linear = weights.linear(module)
-        self.logits = buffer(self.linear.outputs)
+    def __init__(
+        self,
+        runtime: Runtime,
+        spec: ModelSpec,
+        exact: Packer,
+        coarse: Packer | None,
+        states: Floats,
+    ) -> None:
+        self.matrix = exact.matrix(spec.head, spec.norm)
+        self.logits = logits = buffer(spec.vocab_size)
         self._states = states
         self._whole = runtime.program()
-        self.linear.record(self._whole, states, self.logits)
+        self._whole.linear(
+            states, [self.matrix], logits, scale=spec.logit_scale, cap=spec.logit_cap
+        )
 
         self._coarse, self._screen = runtime.program(), None
-        if has_room and not runtime.int8 and size >= _SCREENED_SHARE * tensors.elements:
-            coarse = weights.quantized().linear(module)
-            coarse.record(self._coarse, states, self.logits)
-            self._screen = self.linear.screened_by(coarse)
+        if coarse:
+            self._coarse.linear(states, [estimator := coarse.matrix(spec.head)], logits)
+            self._screen = Screen(self.matrix, estimator)
 
     def screens(self, segments: Sequence[Segment[Any]]) -> bool:
         return self._screen is not None and all(

@@ -1,7 +1,6 @@
 """What native models run on: a build of the kernels, threads, and memory for weights."""
 
 import contextlib
-import copy
 import math
 import mmap
 import os
@@ -9,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -49,23 +48,16 @@ class Runtime:
     def __init__(self, threads: int | None = None, kernels: _kernels.Kernels | None = None) -> None:
         self.threads = default_threads() if threads is None else checked_threads(threads)
         self.kernels = kernels or _kernels.supported_kernels()[0]
-        self.int8 = False
         self._pool = _kernels.Pool(self.threads)
         self._slab: Array = np.empty(0, np.uint8)
         self._slab_lock = threading.Lock()
 
-    def quantizing(self, int8: bool) -> "Runtime":
-        """A runtime on the same threads, which does or does not quantise the weights it loads."""
-        other = copy.copy(self)
-        other.int8, other._slab = int8, self._slab[:0]
-        return other
-
     def program(self) -> _kernels.Program:
         return _kernels.Program(self.kernels, self._pool)
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Room for weights, on huge pages where the system has them: a pass streams them all."""
-        size = math.prod(shape) * dtype.itemsize
+    def allocate(self, shape: tuple[int, ...]) -> Array:
+        """Bytes for weights, on huge pages where the system has them: a pass streams them all."""
+        size = math.prod(shape)
         padded = -(-size // 64) * 64
         with self._slab_lock:
             if padded > len(self._slab):
@@ -74,7 +66,7 @@ class Runtime:
                     memory.madvise(mmap.MADV_HUGEPAGE)
                 self._slab = np.frombuffer(memory, np.uint8)
             block, self._slab = self._slab[:size], self._slab[padded:]
-        return block.view(dtype).reshape(shape)
+        return block.reshape(shape)
 
     def load_all(self, loaders: Iterable[Callable[[], T]]) -> list[T]:
         with ThreadPoolExecutor(min(self.threads, 4)) as pool:

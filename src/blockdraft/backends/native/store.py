@@ -1,4 +1,4 @@
-"""A model's packed matrices on disk, so that later launches need not pack them again.
+"""The matrices that were quantised for a model, on disk, so that later launches skip the search.
 
 The file is only ever a shortcut. If it is stale, damaged or cannot be written, packing goes on.
 """
@@ -17,9 +17,10 @@ from blockdraft import _kernels
 from blockdraft.arrays import Array
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.errors import BlockdraftError
-from blockdraft.formats.safetensors import Tensors, save_tensors, weight_files
+from blockdraft.formats.safetensors import Tensors, save_tensors
+from blockdraft.formats.weights import Checkpoint
 
-_SMALLEST = 32 << 20  # Smaller models pack in no time.
+_SMALLEST = 16 << 20  # Weights. Fewer are quantised in no time.
 _CAPACITY = 20 * 10**9
 _SUFFIX = ".blockdraft-packed"
 
@@ -45,17 +46,17 @@ def store_folder() -> Path | None:
 
 
 class PackedStore:
-    def __init__(self, runtime: Runtime, source: Tensors) -> None:
+    def __init__(self, runtime: Runtime, source: Checkpoint, variant: str) -> None:
         self._runtime = runtime
         self._matrices: dict[str, Array] = {}
         self._outdated = False
         self._path: Path | None = None
         self._stored: Tensors | None = None
-        if source.nbytes < _SMALLEST or not (folder := store_folder()):
+        if source.elements < _SMALLEST or not (folder := store_folder()):
             return
         # The stamp is not part of the name, so that a changed model replaces its own file.
-        name = _digest(source.source.resolve(), __file__, runtime.kernels.name, runtime.int8)
-        self._stamp = _stamp(weight_files(source.source)), _CODE_STAMP
+        name = _digest(source.source.resolve(), __file__, runtime.kernels.name, variant)
+        self._stamp = _stamp(source.files), _CODE_STAMP
         self._path = folder / f"{name:x}{_SUFFIX}"
         with contextlib.suppress(BlockdraftError, OSError):
             self._stored = Tensors(self._path)
@@ -88,7 +89,7 @@ class PackedStore:
             mapped = stored[name]
             if np.array_equal(stored[f"{name}.seal"], self._seal(mapped)):
                 # Decoding straight from the file's small pages is up to 8% slower.
-                matrix = self._runtime.allocate(mapped.shape, mapped.dtype)
+                matrix = self._runtime.allocate(mapped.shape)
                 matrix[:] = mapped
                 return matrix
         return None

@@ -6,16 +6,18 @@ from functools import partial
 import numpy as np
 
 from blockdraft._kernels import Program
-from blockdraft.arrays import Array, Floats, Ints, to_float32
+from blockdraft.arrays import Array, Floats, Ints
 from blockdraft.backends.memory import available_memory
-from blockdraft.backends.native.cache import KVCache
-from blockdraft.backends.native.decoder import Activations, DecoderLayer, buffer
+from blockdraft.backends.native.activations import Activations, buffer
+from blockdraft.backends.native.cache import CacheLayout, KVCache
 from blockdraft.backends.native.head import Head
+from blockdraft.backends.native.layers import DecoderLayer
+from blockdraft.backends.native.packing import Packer
+from blockdraft.backends.native.precision import Precision
 from blockdraft.backends.native.runtime import MAX_ROWS, Runtime
 from blockdraft.backends.native.store import PackedStore
-from blockdraft.backends.native.weights import Weights
 from blockdraft.engine.protocols import Segment, TargetOutput
-from blockdraft.models.checkpoint import EMBEDDING, TargetCheckpoint
+from blockdraft.models.checkpoint import TargetCheckpoint
 
 
 class NativeTarget:
@@ -25,27 +27,27 @@ class NativeTarget:
     batches = True
     refusal: str | None = None
 
-    def __init__(self, checkpoint: TargetCheckpoint, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.config = config = checkpoint.decoder
-        self.vocab_size = config.vocab_size
+    def __init__(
+        self, checkpoint: TargetCheckpoint, runtime: Runtime, precision: Precision
+    ) -> None:
+        self.checkpoint, self.runtime, self.precision = checkpoint, runtime, precision
+        self.spec = spec = checkpoint.spec
         self.identity = checkpoint.identity
-        self.max_positions = self.identity.max_positions
+        self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
+        self._layout = CacheLayout([x.mixer.body for x in spec.layers], half=precision.half_cache)
         self.cache_bytes_per_token = self.new_cache(0).bytes_per_slot
 
-        tensors = checkpoint.tensors
-        weights = Weights(runtime, tensors, store := PackedStore(runtime, tensors))
-        self._x = Activations(config)
-        head_name = checkpoint.head_name.removesuffix(".weight")
-        self.head = Head(runtime, weights, head_name, self._x.normed)
-        # Tables that the head cannot give back stay mapped, so only rows in use take memory.
-        self._head_table = tensors[checkpoint.head_name] if runtime.int8 else None
-        self._embedding = None if checkpoint.head_name == EMBEDDING else tensors[EMBEDDING]
+        store = PackedStore(runtime, checkpoint.weights, precision.name)
+        packer = Packer(runtime, checkpoint.weights, precision.formats.get, store)
+        coarse = Packer(runtime, checkpoint.weights, "int8", store) if precision.screen else None
+        self._x = Activations(spec.hidden_size)
+        # The largest tensor is mapped first, while little else takes memory.
+        self.head = Head(runtime, spec, packer, coarse, self._x.normed)
         self._layers = runtime.load_all(
-            partial(DecoderLayer, config, weights, "model.", index)
-            for index in range(config.layers)
+            partial(DecoderLayer, layer, packer, place)
+            for layer, place in zip(spec.layers, self._layout.places, strict=True)
         )
-        self._norm = tensors.floats("model.norm.weight")
+        self._norm = packer.norm(spec.norm)
         store.save()
         self._bodies: dict[tuple[int, ...], tuple[Program, Floats]] = {}
 
@@ -53,15 +55,13 @@ class NativeTarget:
         return available_memory()
 
     def embedding_rows(self, tokens: Ints) -> Array:
-        return self.head_rows(tokens) if self._embedding is None else self._embedding[tokens]
+        return self.checkpoint.embedding_rows(tokens)
 
     def head_rows(self, tokens: Ints) -> Array:
-        table = self._head_table
-        return self.head.linear.rows(tokens) if table is None else table[tokens]
+        return self.checkpoint.head_rows(tokens)
 
     def new_cache(self, expected_length: int) -> KVCache:
-        # Beside 8-bit weights, a 16-bit cache loses next to nothing.
-        cache = KVCache(self.config, half=self.runtime.int8)
+        cache = KVCache(self._layout)
         cache.reserve(expected_length)
         return cache
 
@@ -86,7 +86,8 @@ class NativeTarget:
             scored += range(end - num_logits, end)
 
         x = self._x
-        x.residual[: len(tokens)] = to_float32(self.embedding_rows(np.array(tokens)))
+        embeddings = self.checkpoint.embedding[np.array(tokens)].floats()
+        np.multiply(embeddings, self.spec.embedding_scale, out=x.residual[: len(tokens)])
         x.set_positions(positions)
         body.run(len(tokens), [s.cache.segment(s.tree.parents) for s in segments])
         if 0 < len(scored) < len(tokens):
@@ -96,14 +97,14 @@ class NativeTarget:
         return outputs
 
     def _record_body(self, taps: tuple[int, ...]) -> tuple[Program, Floats]:
-        program, x, config = self.runtime.program(), self._x, self.config
-        features = buffer(len(taps) * config.hidden_size)
-        by_tap = features.reshape(MAX_ROWS, len(taps), config.hidden_size)
+        program, x, spec = self.runtime.program(), self._x, self.spec
+        features = buffer(len(taps) * spec.hidden_size)
+        by_tap = features.reshape(MAX_ROWS, len(taps), spec.hidden_size)
         for index, layer in enumerate(self._layers):
-            layer.record(program, x, window=config.windows[index], causal=True)
+            layer.record(program, x)
             output = x.residual
             if layer is self._layers[-1]:
-                program.norm(x.residual, self._norm, config.eps, x.normed)
+                program.norm(x.residual, self._norm, spec.norm.eps, x.normed)
                 output = x.normed
             for place, tap in enumerate(taps):
                 if tap == index:

@@ -16,8 +16,10 @@ from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
 from blockdraft.backends.pytorch.target import TorchTarget
-from blockdraft.errors import BlockdraftError, first_line
+from blockdraft.errors import BlockdraftError, first_line, require_extra
+from blockdraft.formats.lora import ADAPTER_CONFIG
 from blockdraft.formats.safetensors import Tensors
+from blockdraft.models.sources.folder import base_folder
 
 _DECODER_WEIGHT = r"(model\.layers|transformer\.h)\.\d+\..*weight$"
 
@@ -43,7 +45,9 @@ def checked_device(name: str) -> torch.device:
 
 
 def load_model(name: str, folder: Path, device: torch.device) -> Any:
-    tensors = Tensors(folder)
+    if (folder / ADAPTER_CONFIG).exists():  # Without it, transformers would load the base alone.
+        require_extra("torch", "an adapter", "peft")
+    tensors = Tensors(base := base_folder(folder))
     dtype: torch.dtype | str = "auto"
     # MXFP4 blocks hold two weights a byte, and become 16-bit where no kernel reads them.
     blocks = sum(
@@ -60,7 +64,7 @@ def load_model(name: str, folder: Path, device: torch.device) -> Any:
 
     try:
         with _quiet():
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
             kind: Any = transformers.AutoModelForCausalLM
             if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 kind = transformers.AutoModelForImageTextToText  # It is given text alone.

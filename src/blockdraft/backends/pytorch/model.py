@@ -15,7 +15,7 @@ from torch.nn import functional
 from blockdraft.backends.pytorch.linear import Linear
 from blockdraft.backends.pytorch.tensors import upload
 from blockdraft.drafters.config import ConvolutionConfig, DrafterConfig
-from blockdraft.models.decoder import DecoderConfig
+from blockdraft.drafters.decoder import DecoderConfig
 
 
 class Context(NamedTuple):

@@ -18,7 +18,7 @@ from blockdraft.engine.protocols import Cache, Segment, TargetOutput
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 from blockdraft.formats.fields import Fields
-from blockdraft.models.identity import Identity, fingerprint
+from blockdraft.models.identity import Identity, fingerprint, norms_fingerprint
 
 _UNLIMITED_POSITIONS = 1 << 20
 # cuDNN's is left out: it builds a plan for each shape, and the keys grow with every step.
@@ -159,14 +159,16 @@ def _identify(model: Any, config: Any, name: str) -> Identity:
         values = Fields({"eos_token_id": getattr(source, "eos_token_id", None)}, name)
         eos_tokens |= frozenset(values.integers("eos_token_id", ()))
     heads = _uniform(config, "num_attention_heads") or 1
-    first, last = (
-        fingerprint(parameters, lambda key, rows: to_numpy(parameters[key][rows].float()), layer)
-        for layer in (0, config.num_hidden_layers - 1)
-    )
+
+    def read(key: str, rows: slice) -> Floats:
+        return to_numpy(parameters[key][rows].float())
+
+    first, last = (fingerprint(parameters, read, i) for i in (0, config.num_hidden_layers - 1))
     return Identity(
         name=name,
         fingerprint=first,
         last_fingerprint=last,
+        norms_fingerprint=norms_fingerprint(parameters, read),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         head_dim=_uniform(config, "head_dim") or config.hidden_size // heads,

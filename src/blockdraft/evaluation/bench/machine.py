@@ -19,7 +19,7 @@ def describe(target: Any) -> dict[str, object]:
     packages = ["blockdraft", "numpy"]
     if isinstance(target, NativeTarget):
         facts |= {"kernels": target.runtime.kernels.name, "threads": target.runtime.threads}
-        facts |= {"quantize": "int8"} if target.runtime.int8 else {}
+        facts |= {"weights": target.precision.name}
     else:
         import torch
 

@@ -111,7 +111,7 @@ class SavedDrafter:
 def _offer(model: Model, drafter: DrafterCheckpoint, gain: Gain) -> None:
     """A drafter that ships or is published has seen far more kinds of prompts, so it stays."""
     identity = model.target.identity
-    if bundled_drafter(identity) or published_drafter(identity.name):
+    if bundled_drafter(identity) or published_drafter(identity):
         logger.info("--drafter auto stays the model's own; name this one to use it")
     elif gain.rival and not gain.drafter.beats(gain.rival):
         logger.info(

@@ -1,0 +1,166 @@
+// How quantised weights lie in memory. Every format is `scale * level(code) + bias`, so one
+// template holds them all without loss, at about the size that they have in a file.
+//
+// A panel is the weights of kPanel outputs, one output to a lane, in blocks of 32 inputs.
+#pragma once
+
+#include "simd/dot.h"
+#include "simd/tile.h"
+
+namespace blockdraft {
+namespace {
+
+constexpr Index kRun = 256;  // Consecutive weights whose byte-wide scales share a factor.
+constexpr Index kRunBlocks = kRun / kQuantBlock;
+
+// Up to kRun weights of one output, unpacked: the form between a file's and a panel's.
+struct Run {
+  uint8_t codes[kRun];
+  int16_t scales[kRun / 16], biases[kRun / 16];  // For each group: a byte, or a float's bits.
+  uint16_t scale_factor, bias_factor;            // float16
+};
+
+enum class Scales { kFloat16, kBfloat16, kBytes };
+
+// Levels that are evenly spaced. Without a bias, the middle code is zero.
+struct Even {
+  static constexpr int kBits = 0;
+};
+
+template <int kBits_, Scales kScales, bool kBiased_ = false, Index kGroup_ = 32, class Table = Even>
+struct Layout {
+  static constexpr int kBits = kBits_;
+  static constexpr bool kBiased = kBiased_, kFactored = kScales == Scales::kBytes;
+  static constexpr Index kGroup = kGroup_, kGroups = kQuantBlock / kGroup;  // Each has one scale.
+  using Sum = Dot<Table::kBits ? Table::kBits : kBits>;
+  // Codes that come with a bias count from zero, and need no centring if their sums fit anyway.
+  static constexpr bool kCentred = Sum::kZero && !(kBiased && (kHasDot || kBits <= 4));
+
+  // Begins each run, if the scales are bytes.
+  struct Factors {
+    uint16_t values[1 + kBiased][kPanel];
+  };
+
+  // Sixteen inputs make eight vectors of codes: four quads for the panel's first kLanes outputs,
+  // then four for the others. The first kBits of these lie in the low bits of as many vectors of
+  // bytes, and the rest lie end to end in the spare high bits.
+  struct Block {
+    uint32_t codes[2][kBits][kLanes];
+    std::conditional_t<kFactored, int8_t, uint16_t> scales[kGroups][1 + kBiased][kPanel];
+  };
+
+  static Index panel_bytes(Index width) {
+    return ceil_div(width, kQuantBlock) * sizeof(Block) +
+           kFactored * ceil_div(width, kRun) * sizeof(Factors);
+  }
+
+  // One of those eight vectors, as `Sum` wants it.
+  static BLOCKDRAFT_INLINE Words levels(const uint32_t (&stored)[kBits][kLanes], int index) {
+    Words codes{};
+    for_each_piece(index, [&](int vector, int shift, uint32_t mask) __attribute__((always_inline)) {
+      const Words bits = load<Words>(stored[vector]);
+      codes |= (shift < 0 ? bits << -shift : bits >> shift) & mask;
+    });
+    if constexpr (Table::kBits) return look_up(kRaisedTable.entries, codes);
+    return codes;
+  }
+
+  static BLOCKDRAFT_INLINE Floats widen(const int8_t* scales) { return widen_bytes(scales); }
+  static BLOCKDRAFT_INLINE Floats widen(const uint16_t* scales) {
+    return kScales == Scales::kBfloat16 ? Bfloat16::widen(scales) : Float16::widen(scales);
+  }
+
+  // Lays out a run of `blocks` blocks for each output of a panel. Returns the end.
+  static char* write(const Run (&runs)[kPanel], Index blocks, char* out) {
+    if constexpr (kFactored) {
+      Factors& factors = *reinterpret_cast<Factors*>(out);
+      for (Index output = 0; output < kPanel; ++output) {
+        factors.values[0][output] = runs[output].scale_factor;
+        if constexpr (kBiased) factors.values[1][output] = runs[output].bias_factor;
+      }
+      out += sizeof factors;
+    }
+    for (Index index = 0; index < blocks; ++index, out += sizeof(Block)) {
+      Block& block = *reinterpret_cast<Block*>(out);
+      for (Index half = 0; half < 2; ++half) {
+        write_codes(runs, index * kQuantBlock + half * 16, block.codes[half]);
+      }
+      for (Index group = 0; group < kGroups; ++group) {
+        for (Index output = 0; output < kPanel; ++output) {
+          const Index place = index * kGroups + group;
+          block.scales[group][0][output] = runs[output].scales[place];
+          if constexpr (kBiased) block.scales[group][1][output] = runs[output].biases[place];
+        }
+      }
+    }
+    return out;
+  }
+
+  // The first `count` weights of a run.
+  static void decode(const Run& run, Index count, float* out) {
+    const auto number = [](int16_t stored, uint16_t factor) {
+      const Halves bits = Halves{} + (kFactored ? factor : uint16_t(stored));
+      return widen(reinterpret_cast<const uint16_t*>(&bits))[0] * (kFactored ? stored : 1);
+    };
+    for (Index first = 0; first < count; first += kGroup) {
+      const float scale = number(run.scales[first / kGroup], run.scale_factor);
+      const float bias = kBiased ? number(run.biases[first / kGroup], run.bias_factor) : 0;
+      for (Index i = first; i < min(first + kGroup, count); ++i) {
+        out[i] = scale * level(run.codes[i]) + bias;
+      }
+    }
+  }
+
+  static constexpr int level(int code) {
+    if constexpr (Table::kBits) return Table::kLevels[code];
+    return kBiased ? code : code - (1 << (kBits - 1));
+  }
+
+ private:
+  struct Entries {
+    uint8_t entries[16];
+  };
+  static constexpr Entries kRaisedTable = [] {
+    Entries table{};
+    if constexpr (Table::kBits) {
+      for (int code = 0; code < 16; ++code) table.entries[code] = Table::kLevels[code] + Sum::kZero;
+    }
+    return table;
+  }();
+
+  // Vector `index` of the codes is the union of some `stored[vector] >> shift & mask`.
+  template <class Visit>
+  static BLOCKDRAFT_INLINE void for_each_piece(int index, Visit visit) {
+    constexpr int kSpare = 8 - kBits;
+    constexpr uint32_t kEachByte = 0x01010101;
+    if (index < kBits) return visit(index, 0, ((1u << kBits) - 1) * kEachByte);
+    const int begin = (index - kBits) * kBits;
+#pragma GCC unroll 8
+    for (int vector = 0; vector < kBits; ++vector) {
+      const int offset = vector * kSpare - begin;  // Of this vector's spare bits, in the code.
+      const int from = max(offset, 0), to = min(offset + kSpare, kBits);
+      if (from < to) visit(vector, kBits - offset, ((1u << to) - (1u << from)) * kEachByte);
+    }
+  }
+
+  static BLOCKDRAFT_INLINE void write_codes(const Run (&runs)[kPanel], Index first,
+                                            uint32_t (&stored)[kBits][kLanes]) {
+    Words vectors[kBits] = {};
+#pragma GCC unroll 8
+    for (int index = 0; index < 8; ++index) {
+      Words codes;
+      for (Index lane = 0; lane < kLanes; ++lane) {
+        codes[lane] = load<uint32_t>(runs[index / 4 * kLanes + lane].codes + first + index % 4 * 4);
+      }
+      if (kBits == 8 && !Sum::kZero) codes ^= 0x80808080u;
+      for_each_piece(
+          index, [&](int vector, int shift, uint32_t mask) __attribute__((always_inline)) {
+            vectors[vector] |= shift < 0 ? (codes & mask) >> -shift : (codes & mask) << shift;
+          });
+    }
+    __builtin_memcpy(stored, vectors, sizeof stored);
+  }
+};
+
+}  // namespace
+}  // namespace blockdraft

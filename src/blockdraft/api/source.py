@@ -1,0 +1,40 @@
+"""What `--model` names, found on this machine but not yet loaded."""
+
+import os
+from pathlib import Path
+
+from blockdraft.formats.fields import Fields
+from blockdraft.formats.gguf.reader import GgufFile, is_gguf
+from blockdraft.formats.hub import locate
+from blockdraft.models.checkpoint import TargetCheckpoint
+from blockdraft.models.generation import sampling_defaults
+from blockdraft.models.sources.folder import base_folder
+from blockdraft.text.tokenizer import Tokenizer
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+class Source:
+    """A GGUF file or a folder."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name, self.path = os.fspath(name), locate(name, _TOKENIZER_FILES)
+        self.gguf = GgufFile(self.path) if is_gguf(self.path) else None
+        self._base = self.path if self.gguf else base_folder(self.path)
+        if not self.gguf:
+            Fields.read(self._base / "config.json")  # Its absence best shows a wrong folder.
+
+    def checkpoint(self) -> TargetCheckpoint:
+        return TargetCheckpoint(self.name, self.gguf or self.path)
+
+    def tokenizer(self) -> Tokenizer:
+        if self.gguf:
+            return Tokenizer.from_gguf(self.gguf)
+        return Tokenizer.load(self._first_with(*_TOKENIZER_FILES))
+
+    def sampling_defaults(self) -> dict[str, float]:
+        return sampling_defaults(self.gguf or self._first_with("generation_config.json"))
+
+    def _first_with(self, *names: str) -> Path:
+        """An adapter's folder may leave these to its base's."""
+        return self.path if any((self.path / name).exists() for name in names) else self._base

@@ -1,0 +1,81 @@
+"""A model as transformers saves it: whole, inside a multimodal one, or under a LoRA adapter."""
+
+import re
+from pathlib import Path
+
+from blockdraft.errors import BlockdraftError, Unsupported
+from blockdraft.formats.fields import Fields
+from blockdraft.formats.hub import locate
+from blockdraft.formats.lora import ADAPTER_CONFIG, Adapted
+from blockdraft.formats.safetensors import Tensors
+from blockdraft.formats.weights import Checkpoint, Renamed
+from blockdraft.models.families import FAMILIES
+from blockdraft.models.sources import Contents
+from blockdraft.models.spec import EMBEDDING, HEAD
+
+# Models that give text alone straight to their language model, and its usual type.
+_MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    **dict.fromkeys(("llava", "llava_next"), "llama"),
+    "llava_onevision": "qwen2",
+}
+_TEXT_TENSOR = re.compile(
+    r"(?:model\.|language_model\.)*((?:layers|embed_tokens|norm|lm_head)\..*)"
+)
+
+
+def base_folder(folder: Path) -> Path:
+    """Where config.json and the weights are. An adapter saved alone names another folder."""
+    if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+        return folder
+    adapter = Fields.read(folder / ADAPTER_CONFIG)
+    if not isinstance(name := adapter.values.get("base_model_name_or_path"), str):
+        raise adapter.error("base_model_name_or_path", "the folder or hub id of its base model")
+    try:
+        return locate(name)
+    except BlockdraftError as error:
+        raise BlockdraftError(f"{folder} is an adapter, whose base is missing: {error}") from error
+
+
+def read_folder(folder: Path) -> Contents:
+    base = base_folder(folder)
+    outer = Fields.read(base / "config.json")
+    if "quantization_config" in outer:
+        raise Unsupported("a checkpoint with a quantization_config")
+    config = _text_config(outer)
+    if not (family := FAMILIES.get(kind := str(config.values.get("model_type")))):
+        raise Unsupported(f"the architecture {kind:.40}")
+    config = config.with_defaults({"max_position_embeddings": 2048, **family.defaults})
+    spec = family.describe(config)
+
+    multimodal = "text_config" in outer
+
+    def rename(stored: str) -> str | None:
+        if not (match := _TEXT_TENSOR.fullmatch(stored)):
+            return None if multimodal else stored
+        return match[1] if match[1].startswith("lm_head") else f"model.{match[1]}"
+
+    tensors = Tensors(base / str(outer.values.get("transformers_weights", "")))
+    names = {name: stored for stored in tensors.shapes if (name := rename(stored))}
+    # A tied pair may be stored under either name. As in transformers, two tensors stay two.
+    if config.flag("tie_word_embeddings") and (table := names.get(EMBEDDING) or names.get(HEAD)):
+        names = {EMBEDDING: table, HEAD: table} | names
+    weights: Checkpoint = Renamed(tensors, names)
+    weights.check(spec.shapes(), redundant=("rotary_emb.inv_freq",))
+    if (folder / ADAPTER_CONFIG).exists():
+        weights = Adapted(weights, folder, rename)
+
+    if (generation := base / "generation_config.json").exists():
+        ends = Fields.read(generation).integers("eos_token_id", ())
+        config = config.overlaid({"eos_token_id": config.integers("eos_token_id", ()) + ends})
+    return Contents(spec, weights, config, (str(outer.values.get("_name_or_path", "")),))
+
+
+def _text_config(config: Fields) -> Fields:
+    if not (usual := _MULTIMODAL.get(kind := str(config.values.get("model_type")))):
+        return config
+    text = config.nested("text_config").with_defaults({"model_type": usual})
+    ends = config.integers("eos_token_id", ()) + text.integers("eos_token_id", ())
+    tied = config.flag("tie_word_embeddings", not kind.startswith("llava"))
+    return text.overlaid({"eos_token_id": ends, "tie_word_embeddings": tied or None})
