@@ -35,6 +35,7 @@ NEW_ROTARY = {
     "rope_theta": 77,
 }
 SCALED = {"input_embedding_scale": 3.0, "output_multiplier": 0.5, "final_logit_softcapping": 1.5}
+DSPARK = {"architectures": ["Qwen3DSparkModel"], "markov_rank": 10}
 CONFIGS = {
     "older spelling": tiny.drafter_config(),
     "newer spelling": tiny.drafter_config(own={"block_size": 16}, rope_parameters=NEW_ROTARY),
@@ -291,11 +292,7 @@ ZEROS = np.zeros(3, np.float32)
         ({"attention_sink_bias": True}, {}, "attention_sink_bias"),
         ({"rope_is_neox_style": False}, {}, "rope_is_neox_style"),
         ({"markov_rank": 8}, {}, "markov_rank"),
-        (
-            {"architectures": ["Qwen3DSparkModel"], "markov_rank": 8, "markov_head_type": "rnn"},
-            {},
-            "rnn",
-        ),
+        (DSPARK | {"markov_head_type": "rnn"}, {}, "rnn"),
         ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
         ({"rope_theta": ...}, {}, "rope_theta .* is missing"),
         ({"dflash_config": {"target_layer_ids": [0, 2]}}, {}, "mask_token_id"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from drafters.test_drafters import TEXT, authors_scores, draft_of, scores_of
+from drafters.test_drafters import DSPARK, TEXT, authors_scores, draft_of, scores_of
 from training.test_training_folder import weights_of
 
 from blockdraft import LLM, BlockdraftError
@@ -28,6 +28,8 @@ from blockdraft.training.recipe import Recipe
 KINDS = {
     "dflash": tiny.drafter_config(),
     "tables": tiny.drafter_config(True),
+    "markov tables": tiny.drafter_config(**DSPARK),
+    "derived markov": tiny.drafter_config(own={"selector_generator_size": 14}, **DSPARK),
     "derived": tiny.drafter_config(
         True,
         {"selector_generator_size": 14},

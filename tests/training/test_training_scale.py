@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,6 +22,7 @@ from blockdraft.training import planning, trial
 from blockdraft.training.data import gathering
 from blockdraft.training.data.corpus import Corpus
 from blockdraft.training.data.vocabulary import rank_tokens
+from blockdraft.training.design import drafter_config
 from blockdraft.training.recipe import Recipe
 from blockdraft.training.run import Run
 
@@ -47,6 +49,13 @@ def test_a_hopeless_budget_is_refused_with_one_that_is_not(train, monkeypatch):
     assert "little or no gain" in train("run", "--minutes", minutes / 4, **arguments)[2]
     status, _, notes = train("run", "--minutes", minutes, **arguments)
     assert status == 0 and "expect about 1." in notes and "no gain" not in notes
+
+
+@pytest.mark.parametrize("width", [2048, 2560, 4096, 5120, 8192])
+def test_tensor_parallelism_can_divide_a_large_drafters_heads(target, width):
+    identity = replace(target.identity, hidden_size=width, head_dim=128)
+    config = drafter_config(Recipe(layers=1, block_size=5), identity, tiny.MASK)
+    assert config["num_attention_heads"] % 8 == config["intermediate_size"] % 8 == 0
 
 
 def test_the_papers_recipe_runs_and_can_be_overridden(train, folder, tmp_path):
