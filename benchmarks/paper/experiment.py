@@ -77,7 +77,7 @@ class Experiment:
         return tau
 
     def save(self, folder):
-        save_drafter(folder, self._config, self.student.weights(), self._side)
+        save_drafter(folder, self._config, self.student.stored(), self._side)
 
     def _trainer(self, examples):
         return Trainer(self.student, self.corpus, examples, self._pool, Processes())

@@ -139,7 +139,7 @@ def test_drafting_in_a_batch_equals_drafting_alone(loaded, drafter_folder):
 
 @pytest.fixture
 def unquantised(monkeypatch):
-    monkeypatch.setattr("blockdraft.backends.native.drafter.FORMAT", None)
+    monkeypatch.setattr("blockdraft.backends.native.backbone.FORMAT", None)
 
 
 def test_a_trimmed_vocabulary_applies_except_in_paper_mode(loaded, unquantised, tmp_path):
@@ -199,6 +199,11 @@ def test_export_then_import_keeps_the_draft_logits(cli, model, folder, reference
     np.testing.assert_allclose(exported, scores_of(draft_of(model, source)), atol=0.05)  # bfloat16
     if layout == "zlab":
         np.testing.assert_allclose(exported, authors_scores(out, reference), atol=1e-3)
+
+
+def test_export_does_not_load_the_model(cli, folder, drafter_folder, monkeypatch, tmp_path):
+    monkeypatch.delattr(Model, "load")
+    assert cli("export", drafter_folder, "--model", folder, "--out", tmp_path / "out")[0] == 0
 
 
 def test_a_speculators_export_tells_vllm_that_full_attention_is_not_causal(
@@ -369,7 +374,7 @@ def test_auto_takes_the_published_drafter(reference, drafter_folder, monkeypatch
     monkeypatch.setattr(
         "blockdraft.drafters.checkpoint.locate", lambda name: asked.append(name) or drafter_folder
     )
-    monkeypatch.setattr("blockdraft.api.loading.bundled_drafter", lambda identity: None)
+    monkeypatch.setattr("blockdraft.drafters.catalog.bundled_drafter", lambda identity: None)
     qwen = Model.load(tiny.save(reference, tmp_path / "Qwen3-4B"), Placement(threads=1))
     with caplog.at_level(logging.INFO):
         assert qwen.proposer("auto").drafter

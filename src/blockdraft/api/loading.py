@@ -15,12 +15,12 @@ from blockdraft.api.source import Source
 from blockdraft.backends.memory import available_memory, require_room
 from blockdraft.backends.native.drafter import NativeDrafter
 from blockdraft.backends.native.precision import QUANTIZATIONS, Precision
+from blockdraft.backends.native.relay import NativeRelay
 from blockdraft.backends.native.runtime import Runtime, checked_threads
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.protocols import LoadedTarget
-from blockdraft.drafters.catalog import bundled_drafter, published_drafter, thinking_of
+from blockdraft.drafters.catalog import find_drafter, thinking_of
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.drafters.registry import registered_drafter
 from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.propose.speculation import TreeProposer
@@ -141,34 +141,18 @@ class Model:
         return TreeProposer(loaded, lookup=lookup, forks=self.target.forks)
 
     def find_drafter(self, drafter: Name) -> DrafterCheckpoint | None:
-        if drafter in ("none", "lookup"):
-            return None
-        if drafter != "auto":
-            return DrafterCheckpoint(drafter)
-        identity = self.target.identity
-        local = bundled_drafter(identity) or registered_drafter(identity)
-        if local or not (pair := published_drafter(identity)):
-            return local
-        logger.info("using the published drafter %s", pair.repo)
-        try:
-            checkpoint = DrafterCheckpoint(pair.repo)
-            checkpoint.check_shape(identity)
-        except BlockdraftError as error:
-            logger.warning("going on without that drafter: %s", error)
-            return None
-        return checkpoint
+        return find_drafter(drafter, self.target.identity)
 
     def drafter(self, checkpoint: DrafterCheckpoint, *, paper: bool = False) -> Drafter[Any]:
         checkpoint.check_shape(self.target.identity)
         target: Any = self.target
         require_room(checkpoint.name, checkpoint.tensors.nbytes, target.available_memory())
+        is_relay = checkpoint.config.arch == "relay"
         if isinstance(target, NativeTarget):
-            return NativeDrafter(checkpoint, target, paper=paper)
+            return (NativeRelay if is_relay else NativeDrafter)(checkpoint, target, paper=paper)
         from blockdraft.backends.pytorch.drafter import TorchDrafter, TorchRelay
 
-        return (TorchRelay if checkpoint.config.arch == "relay" else TorchDrafter)(
-            checkpoint, target, paper=paper
-        )
+        return (TorchRelay if is_relay else TorchDrafter)(checkpoint, target, paper=paper)
 
 
 def _choose_runner(source: Source, placement: Placement) -> Callable[[], LoadedTarget]:

@@ -12,6 +12,7 @@ from typer import Option
 from blockdraft.cli.flags import DrafterFlags, JsonFlag, PromptFiles, ThinkingFlag, grouped
 from blockdraft.cli.terminal import note, write
 from blockdraft.drafters.checkpoint import save_drafter
+from blockdraft.drafters.eight_bit import in_eight_bits
 from blockdraft.evaluation.doctor.examination import MAX_PROMPTS, Diagnosis, examine
 from blockdraft.files import creating, require_unused
 from blockdraft.text.prompts.reader import read_prompts
@@ -41,6 +42,8 @@ def doctor(
 
     if fix_to and (repaired := diagnosis.repaired):
         tensors = {name: repaired.tensors[name] for name in repaired.tensors.shapes}
+        if repaired.config.arch == "relay":
+            tensors = in_eight_bits(tensors)
         with creating(fix_to) as folder:
             save_drafter(folder, repaired.fields.values, tensors, repaired.side.values)
         note(f"wrote the repaired drafter to {fix_to}")

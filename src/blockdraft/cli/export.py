@@ -8,15 +8,18 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
+from blockdraft.api.source import Source
 from blockdraft.cli.terminal import write
+from blockdraft.drafters.catalog import find_drafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.drafters.export.expanded import check_exportable, expand
 from blockdraft.drafters.export.folders import write_speculators, write_zlab
 from blockdraft.drafters.registry import copy_drafter
-from blockdraft.errors import BlockdraftError, require_extra
+from blockdraft.errors import BlockdraftError, Unsupported, require_extra
 from blockdraft.files import creating, require_unused
 from blockdraft.formats.hub import locate
+from blockdraft.models.identity import Tables
 
 Layout = Literal["zlab", "speculators", "gguf", "blockdraft"]
 
@@ -33,34 +36,47 @@ def export(
     require_unused(out, "--out", for_file=layout == "gguf")
     if drafter in ("none", "lookup"):
         raise BlockdraftError(f"{drafter} has no weights to export; name a trained drafter")
-    checkpoint = None if drafter == "auto" else DrafterCheckpoint(drafter)
-    if checkpoint and layout == "blockdraft":
-        return _share(checkpoint, out)
-    if checkpoint:
-        check_exportable(checkpoint)
-    model = model or (_recorded_model(checkpoint) if checkpoint else DEFAULT_MODEL)
-    loaded = Model.load(model, Placement(device="cpu"))
-    if not (checkpoint := checkpoint or loaded.find_drafter("auto")):
-        raise BlockdraftError(f"no drafter is known for {model}; name one")
+    if drafter == "auto":
+        model = model or DEFAULT_MODEL
+        if not (checkpoint := find_drafter(drafter, _tables(Source(model)).identity)):
+            raise BlockdraftError(f"no drafter is known for {model}; name one")
+    else:
+        checkpoint = DrafterCheckpoint(drafter)
     if layout == "blockdraft":
-        return _share(checkpoint, out)
-    check_exportable(checkpoint)
-    checkpoint.check_shape(loaded.target.identity)
+        _share(checkpoint, out)
+    else:
+        check_exportable(checkpoint)
+        _convert(checkpoint, Source(model or _recorded_model(checkpoint)), layout, out)
 
-    expanded = expand(checkpoint, loaded.target)
-    side = checkpoint.side.values
+
+def _tables(source: Source) -> Tables:
+    """Only a model that no family describes has to be loaded for them."""
+    try:
+        return source.checkpoint()
+    except Unsupported:
+        return Model.load(source.name, Placement(device="cpu")).target
+
+
+def _convert(drafter: DrafterCheckpoint, source: Source, layout: Layout, out: Path) -> None:
+    if source.gguf and layout == "speculators":
+        raise BlockdraftError(
+            "the speculators format names its model's safetensors; give those as --model"
+        )
+    identity = (tables := _tables(source)).identity
+    drafter.check_shape(identity)
+    expanded = expand(drafter, tables)
     with creating(out) as path:
         if layout == "zlab":
-            write_zlab(expanded, side, path)
+            write_zlab(expanded, drafter.side.values, path)
         elif layout == "speculators":
-            write_speculators(expanded, side, loaded.target.identity, path)
+            write_speculators(expanded, drafter.side.values, identity, path)
         else:
             from blockdraft.drafters.export.llama_cpp import write_gguf
 
-            has_mrope = b"mrope_section" in (locate(model) / "config.json").read_bytes()
-            write_gguf(expanded, loaded, has_mrope, path)
-    write(shlex.join(_serving_command(layout, checkpoint.config, model, str(out))) + "\n")
-    return None
+            config = source.path / "config.json"
+            has_mrope = config.is_file() and b"mrope_section" in config.read_bytes()
+            write_gguf(expanded, identity, source.tokenizer(), has_mrope, path)
+    write(shlex.join(_serving_command(layout, drafter.config, source, str(out))) + "\n")
 
 
 def _share(drafter: DrafterCheckpoint, out: Path) -> None:
@@ -83,12 +99,18 @@ def _recorded_model(drafter: DrafterCheckpoint) -> str:
     return str(model)
 
 
-def _serving_command(layout: str, config: DrafterConfig, model: str, out: str) -> list[str]:
+def _serving_command(layout: str, config: DrafterConfig, model: Source, out: str) -> list[str]:
     guesses = config.guesses
     if layout == "gguf":
         kind = f"draft-{config.arch if config.selector else 'dflash'}"
-        files = ["-m", f"{Path(model).name}.gguf", "-md", out]
+        files = [
+            "-m",
+            str(model.path) if model.gguf else f"{Path(model.name).name}.gguf",
+            "-md",
+            out,
+        ]
         return ["llama-server", *files, "--spec-type", kind, "--spec-draft-n-max", str(guesses)]
     method = "dspark" if config.arch == "dspark" else "dflash"
+    name = "MODEL" if model.gguf else model.name  # vLLM wants its safetensors.
     settings = {"method": method, "model": out, "num_speculative_tokens": guesses}
-    return ["vllm", "serve", model, "--speculative-config", json.dumps(settings)]
+    return ["vllm", "serve", name, "--speculative-config", json.dumps(settings)]

@@ -1,5 +1,7 @@
 """Which drafter belongs to which model: those that ship here, and the authors' published ones."""
 
+import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,8 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint
+from blockdraft.drafters.registry import registered_drafter
 from blockdraft.errors import BlockdraftError
 from blockdraft.models.identity import Identity
+
+logger = logging.getLogger(__name__)
 
 _BUNDLED = Path(__file__).parent / "bundled"
 
@@ -38,6 +43,25 @@ _PUBLISHED = {
 # Width, layers, vocabulary and context. Base models and later releases differ in their context.
 _BY_SHAPE = {(2560, 36, 151936, 40960): "Qwen3-4B", (4096, 36, 151936, 40960): "Qwen3-8B"}
 _FORMAT_SUFFIX = re.compile(r"([-.:](gguf|ud|i?q\d\w*|b?f16|f32|mxfp4\w*|\d{5}-of-\d{5}))*$", re.I)
+
+
+def find_drafter(name: str | os.PathLike[str], target: Identity) -> DrafterCheckpoint | None:
+    """What `--drafter` means."""
+    if name in ("none", "lookup"):
+        return None
+    if name != "auto":
+        return DrafterCheckpoint(name)
+    local = bundled_drafter(target) or registered_drafter(target)
+    if local or not (pair := published_drafter(target)):
+        return local
+    logger.info("using the published drafter %s", pair.repo)
+    try:
+        checkpoint = DrafterCheckpoint(pair.repo)
+        checkpoint.check_shape(target)
+    except BlockdraftError as error:
+        logger.warning("going on without that drafter: %s", error)
+        return None
+    return checkpoint
 
 
 def published_drafter(target: Identity) -> Published | None:

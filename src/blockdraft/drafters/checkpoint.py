@@ -12,11 +12,12 @@ import numpy as np
 from blockdraft.arrays import Array, Ints
 from blockdraft.drafters import speculators
 from blockdraft.drafters.config import DrafterConfig
+from blockdraft.drafters.eight_bit import DrafterTensors
 from blockdraft.errors import BlockdraftError
 from blockdraft.files import write_json
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.hub import locate
-from blockdraft.formats.safetensors import WEIGHTS, Tensors, save_tensors
+from blockdraft.formats.safetensors import WEIGHTS, save_tensors
 from blockdraft.models.identity import Identity
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class DrafterCheckpoint:
         if self._counts_from_embedding:
             self.fields = speculators.to_authors(self.fields)
         self.config = DrafterConfig.read(self.fields)
-        self.tensors = Tensors(self.folder)
+        self.tensors = DrafterTensors(self.folder)
         self.head_tokens = self._check_tensors()
 
         path = self.folder / SIDE_FILE

@@ -12,10 +12,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from blockdraft.arrays import Floats, Ints, to_float32
-from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.drafters.selector import CANDIDATES, Codebooks
 from blockdraft.engine.protocols import Features, Tokens
+from blockdraft.models.identity import Tables
 
 CacheT = TypeVar("CacheT")
 State = Any  # One row, as the back end's own kind of array.
@@ -71,14 +71,14 @@ class RelayDraft:
 class RelayDrafter(ABC, Generic[CacheT]):
     """It guesses among the frequent tokens, and among the newest others in each context."""
 
-    def __init__(self, checkpoint: DrafterCheckpoint, target: LoadedTarget, *, paper: bool) -> None:
+    def __init__(self, checkpoint: DrafterCheckpoint, target: Tables, *, paper: bool) -> None:
         self._config, self._target = checkpoint.config, target
         self.taps = self._config.taps
         self._windows = self._config.windows(paper=paper)
         self.window = max(self._windows) if all(self._windows) else None
         self._vocabulary = vocabulary = checkpoint.vocabulary(target.identity, paper=paper)
         self._top_k = min(CANDIDATES, len(vocabulary))
-        self._is_rare = np.ones(target.vocab_size, bool)
+        self._is_rare = np.ones(target.identity.vocab_size, bool)
         self._is_rare[vocabulary] = False
         # No softmax notices the rows' mean, which would only use up the digits of 8-bit weights.
         self._mean_row = to_float32(target.head_rows(vocabulary[:1024])).mean(axis=0)

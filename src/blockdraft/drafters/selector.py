@@ -7,9 +7,9 @@ import numpy as np
 
 from blockdraft._kernels import rescore
 from blockdraft.arrays import Floats, Ints, to_float32
-from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.protocols import Tokens
+from blockdraft.models.identity import Tables
 
 PROJECTION = "candidate_selector.hidden_projection.weight"
 CANDIDATES = 32  # Kept for each position by a drafter that has no selector.
@@ -28,7 +28,7 @@ class Slot(NamedTuple):
 class Codebooks:
     """The selector's two tables: stored, or derived from the target's embedding and head."""
 
-    def __init__(self, checkpoint: DrafterCheckpoint, target: LoadedTarget) -> None:
+    def __init__(self, checkpoint: DrafterCheckpoint, target: Tables) -> None:
         self._target = target
         tensors, config = checkpoint.tensors, checkpoint.config.selector
         assert config
@@ -74,7 +74,7 @@ def _linear(x: Floats, weight: Floats) -> Floats:
 class Selector:
     """What the drafts of one drafter share."""
 
-    def __init__(self, checkpoint: DrafterCheckpoint, target: LoadedTarget, *, paper: bool) -> None:
+    def __init__(self, checkpoint: DrafterCheckpoint, target: Tables, *, paper: bool) -> None:
         self.config = config = checkpoint.config
         self.vocabulary = vocabulary = checkpoint.vocabulary(target.identity, paper=paper)
         self.top_k = min(config.selector.top_k if config.selector else CANDIDATES, len(vocabulary))

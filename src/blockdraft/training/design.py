@@ -13,6 +13,7 @@ from blockdraft.training.recipe import Recipe
 _CONV_GROUP = 16
 _RELAY_HEAD_DIM = 64
 _WIDEST_ON_CPU, _NARROW_WIDTH = 640, 512
+_WIDEST_EXPORTABLE = 1024  # A CPU cannot train a drafter as wide as a wider model.
 _LARGE_VOCABULARY = 65_536
 _MOST_SHARDS = 8  # Of tensor parallelism, which has to divide the heads.
 
@@ -23,7 +24,7 @@ def suited_settings(model: Model, arch: object = None) -> dict[str, object]:
     settings: dict[str, object] = {}
     if model.tokenizer.has_thinking_switch:
         settings["thinking"] = "mixed"
-    if arch == "relay":
+    if arch == "relay" or (not arch and on_cpu and identity.hidden_size > _WIDEST_EXPORTABLE):
         settings |= {"arch": "relay", "taps": 4}
         if on_cpu and identity.hidden_size > _WIDEST_ON_CPU:
             settings["width"] = _NARROW_WIDTH

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from blockdraft.arrays import Array, to_bfloat16
-from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.drafters.checkpoint import CONFIDENCE, DrafterCheckpoint
 from blockdraft.drafters.config import ARCHITECTURES, DrafterConfig
 from blockdraft.drafters.selector import PROJECTION, Codebooks
 from blockdraft.errors import BlockdraftError
+from blockdraft.models.identity import Tables
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def check_exportable(checkpoint: DrafterCheckpoint) -> None:
         )
 
 
-def expand(checkpoint: DrafterCheckpoint, target: LoadedTarget) -> Expanded:
+def expand(checkpoint: DrafterCheckpoint, target: Tables) -> Expanded:
     config, stored = checkpoint.config, checkpoint.tensors
     tensors = {name: stored[name] for name in stored.shapes if name not in CONFIDENCE}
     own: dict[str, Any] = {
@@ -52,7 +52,7 @@ def expand(checkpoint: DrafterCheckpoint, target: LoadedTarget) -> Expanded:
     if selector and selector.gated:
         own |= {"selector_rank": selector.rank, "selector_top_k": selector.top_k}
     if selector and selector.generator_size:
-        codebooks, tokens = Codebooks(checkpoint, target), np.arange(target.vocab_size)
+        codebooks, tokens = Codebooks(checkpoint, target), np.arange(target.identity.vocab_size)
         kept = [name for name in tensors if name == PROJECTION or selector.module not in name]
         tensors = {name: tensors[name] for name in kept}
         rows = codebooks.predecessors, codebooks.successors

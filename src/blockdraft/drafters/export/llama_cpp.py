@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 import tokenizers
 
-from blockdraft.api.loading import Model
 from blockdraft.arrays import to_bfloat16, to_float32
 from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD
 from blockdraft.drafters.export.expanded import Expanded
+from blockdraft.models.identity import Identity
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -43,9 +43,11 @@ _LAYER_NAMES = {
 }
 
 
-def write_gguf(drafter: Expanded, model: Model, has_mrope: bool, path: Path) -> None:
-    config, decoder, identity = drafter.config, drafter.config.decoder, model.target.identity
-    byte_level = isinstance(model.tokenizer.inner.decoder, tokenizers.decoders.ByteLevel)
+def write_gguf(
+    drafter: Expanded, identity: Identity, tokenizer: Tokenizer, has_mrope: bool, path: Path
+) -> None:
+    config, decoder = drafter.config, drafter.config.decoder
+    byte_level = isinstance(tokenizer.inner.decoder, tokenizers.decoders.ByteLevel)
     markov = config.selector and not config.selector.gated
     drafter.refuse(
         "gguf",
@@ -64,7 +66,7 @@ def write_gguf(drafter: Expanded, model: Model, has_mrope: bool, path: Path) -> 
     _add_settings(writer, drafter, identity.max_positions)
     if has_mrope:
         writer.add_rope_dimension_sections([decoder.head_dim // 2, 0, 0, 0])
-    add_tokenizer(writer, model.tokenizer, decoder.vocab_size)
+    add_tokenizer(writer, tokenizer, decoder.vocab_size)
     writer.add_mask_token_id(config.mask_token)
     for name, tensor in drafter.tensors.items():
         floats = np.ascontiguousarray(to_float32(tensor))

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from blockdraft.arrays import Ints
-from blockdraft.backends.protocols import LoadedTarget
+from blockdraft.arrays import Array, Ints
 from blockdraft.backends.pytorch.relay import Relay
 from blockdraft.backends.pytorch.tensors import to_torch
 from blockdraft.drafters.config import DrafterConfig
+from blockdraft.drafters.eight_bit import in_eight_bits
+from blockdraft.models.identity import Tables
 from blockdraft.training.data.corpus import Example
 from blockdraft.training.hardware import bucketed
 from blockdraft.training.model.student import Heads, Student
@@ -18,7 +19,7 @@ from blockdraft.training.recipe import Recipe
 
 class RelayStudent(Student):
     def __init__(
-        self, config: DrafterConfig, target: LoadedTarget, vocabulary: Ints, recipe: Recipe
+        self, config: DrafterConfig, target: Tables, vocabulary: Ints, recipe: Recipe
     ) -> None:
         super().__init__(config, target, vocabulary, recipe)
         self.relay = Relay(config)
@@ -32,6 +33,10 @@ class RelayStudent(Student):
 
     def derive_tables(self) -> None:
         self.folded_head.copy_(self.head @ self.relay.head_proj)
+
+    def stored(self) -> dict[str, Array]:
+        """No other engine reads it, so it takes the precision that it runs in."""
+        return in_eight_bits(self.weights(torch.float32))
 
     def states(self, example: Example, starts: Tensor) -> tuple[Tensor, Tensor]:
         tokens, (first, seen) = torch.from_numpy(example.tokens), self._seen(starts)

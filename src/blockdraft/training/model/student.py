@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from blockdraft.arrays import Array, Ints
-from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.backends.pytorch.linear import matmul
 from blockdraft.backends.pytorch.model import DrafterModel
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch
@@ -17,6 +16,7 @@ from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheck
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.errors import BlockdraftError
 from blockdraft.formats.safetensors import Tensors
+from blockdraft.models.identity import Tables
 from blockdraft.training.data.batches import anchor_positions
 from blockdraft.training.data.corpus import Example
 from blockdraft.training.hardware import bucketed
@@ -55,17 +55,17 @@ class Heads(NamedTuple):
 
 class Student(DrafterModel):
     def __init__(
-        self, config: DrafterConfig, target: LoadedTarget, vocabulary: Ints, recipe: Recipe
+        self, config: DrafterConfig, target: Tables, vocabulary: Ints, recipe: Recipe
     ) -> None:
         super().__init__(config)
         self.recipe = recipe
-        embedding = to_torch(target.embedding_rows(np.arange(target.vocab_size)))
+        embedding = to_torch(target.embedding_rows(np.arange(target.identity.vocab_size)))
         self.embedding = nn.Buffer(embedding, persistent=False)
         head = to_torch(target.head_rows(vocabulary)).float()
         # No softmax notices the rows' mean, which would only use up bfloat16's digits.
         self.mean_row = nn.Buffer(head.mean(dim=0), persistent=False)
         self.head = nn.Buffer(head - self.mean_row, persistent=False)
-        places = torch.full((target.vocab_size,), -1)
+        places = torch.full((target.identity.vocab_size,), -1)
         places[vocabulary] = torch.arange(len(vocabulary))
         self.places = nn.Buffer(places, persistent=False)  # In `head`, or -1 if left out.
         # Channels of the features differ a thousandfold in size, so `fc` learns on scaled ones.
@@ -104,6 +104,10 @@ class Student(DrafterModel):
         weights = dict(self.state_dict())
         weights["fc.weight"] = weights["fc.weight"] * weights.pop("feature_scale")
         return {name: to_numpy(tensor.to(dtype)) for name, tensor in weights.items()}
+
+    def stored(self) -> dict[str, Array]:
+        """What goes into model.safetensors."""
+        return self.weights()
 
     def scaled_features(self, example: Example, rows: Tensor | slice = _ALL) -> Tensor:
         return self._features(example, rows) * self.feature_scale

@@ -69,8 +69,9 @@ class SavedDrafter:
         side["training"]["anchors"] = trainer.anchors
         if validation:
             side["validation"] = validation._asdict()
-        config = self._folder.record["config"]
-        save_drafter(self._folder.path, config, trainer.student.weights(), side)
+        save_drafter(
+            self._folder.path, self._folder.record["config"], trainer.student.stored(), side
+        )
 
     def finish(self, model: Model, seconds: float) -> None:
         """Measure the drafter for about `seconds`, describe it, and register it if it helps."""

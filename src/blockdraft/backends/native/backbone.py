@@ -1,0 +1,78 @@
+"""A drafter's layers on the native kernels, with the context that they attend to."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from blockdraft._kernels import Program
+from blockdraft.arrays import Floats
+from blockdraft.backends.native.activations import Activations, buffer
+from blockdraft.backends.native.cache import CacheLayout, KVCache
+from blockdraft.backends.native.layers import ConvolvedResidual, DecoderLayer
+from blockdraft.backends.native.packing import Packer
+from blockdraft.backends.native.runtime import Runtime
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.models.spec import Layer
+
+FORMAT = "int8"  # Quantising a drafter cannot change the text, and halves what a draft reads.
+
+
+class Backbone:
+    """With `paper`: no window but the checkpoint's, and no quantisation."""
+
+    def __init__(self, checkpoint: DrafterCheckpoint, runtime: Runtime, *, paper: bool) -> None:
+        self._config = config = checkpoint.config
+        self._runtime, self._tensors = runtime, checkpoint.tensors
+        self.format = None if paper else FORMAT
+        self.packer = Packer(runtime, checkpoint.tensors, self.format)
+        specs = [config.decoder.layer_spec(*x) for x in enumerate(config.windows(paper=paper))]
+        self._layout = CacheLayout(spec.mixer.body for spec in specs)
+        self._layers = runtime.load_all(partial(self._load_layer, *x) for x in enumerate(specs))
+        self.x = Activations(config.decoder.hidden_size)
+        self.features = buffer(len(config.taps) * config.target_hidden_size)
+
+    def new_cache(self) -> KVCache:
+        return KVCache(self._layout)
+
+    def record_fusing(self, program: Program) -> None:
+        """From `features` to `x.residual`."""
+        # Channels of the features differ a thousandfold in size, too much for a shared scale.
+        fc = Packer(self._runtime, self._tensors).module("fc")
+        program.linear(self.features, [fc], self.x.residual)
+
+    def record_caching(self, program: Program) -> None:
+        """Give the fused rows to every layer as keys and values. They stay in `x.normed`."""
+        self.record_norm(program, "hidden_norm")
+        for layer in self._layers:
+            layer.mixer.record_context(program, self.x, self.x.normed)
+
+    def record_layers(self, program: Program) -> None:
+        for layer, causal in zip(self._layers, self._config.causal, strict=True):
+            layer.record(program, self.x, causal=causal)
+
+    def record_norm(self, program: Program, name: str) -> None:
+        weight = self._tensors.floats(f"{name}.weight")
+        program.norm(self.x.residual, weight, self._config.decoder.eps, self.x.normed)
+
+    def run_context(self, program: Program, cache: KVCache, features: Floats) -> None:
+        rows = len(features)
+        self.features[:rows] = features
+        self.x.set_positions(range(cache.length, cache.length + rows))
+        program.run(rows, [cache.segment(range(-1, rows - 1))])
+        cache.commit(range(rows))
+
+    def run_blocks(self, program: Program, caches: Sequence[KVCache]) -> None:
+        """`x.residual` holds a block for each cache."""
+        size = self._config.block_size
+        self.x.set_positions([cache.length + slot for cache in caches for slot in range(size)])
+        program.run(len(caches) * size, [cache.segment(range(-1, size - 1)) for cache in caches])
+
+    def _load_layer(self, index: int, spec: Layer) -> DecoderLayer:
+        packer = self.packer
+        layer = DecoderLayer(spec, packer, self._layout.places[index])
+        if self._config.convolution:
+            module = partial(self._config.decoder.module, index)
+            layer.mixer.residual = ConvolvedResidual(spec.mixer, packer, module("attention_conv"))
+            layer.feed_forward.residual = ConvolvedResidual(
+                spec.feed_forward, packer, module("mlp_conv")
+            )
+        return layer
