@@ -10,10 +10,10 @@ import threading
 import time
 from contextlib import closing, contextmanager
 
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from blockdraft.serving.app import create_app
+from blockdraft.serving.connection import http_server
 
 
 @contextmanager
@@ -25,18 +25,20 @@ def server_process(*arguments):
                 found := re.search(r"http://127.0.0.1:(\d+)", line := process.stderr.readline())
             ):
                 assert line, "the server did not start"
-            threading.Thread(target=process.stderr.read, daemon=True).start()
+            process.log = []
+            process.reader = threading.Thread(target=process.log.extend, args=[process.stderr])
+            process.reader.start()
             yield process, int(found[1])
         finally:
             process.kill()
+            if hasattr(process, "reader"):
+                process.reader.join()
 
 
 @contextmanager
-def server_thread(model, proposer, limits, middleware=lambda app: app):
+def server_thread(model, proposer, limits, middleware=lambda app: app, access=None):
     listener = socket.create_server(("127.0.0.1", 0))
-    server = uvicorn.Server(
-        uvicorn.Config(middleware(create_app(model, proposer, limits)), log_level="critical")
-    )
+    server = http_server(middleware(create_app(model, proposer, limits, access)), limits)
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:
@@ -46,10 +48,10 @@ def server_thread(model, proposer, limits, middleware=lambda app: app):
         thread.join()
 
 
-def send(port, path, body=None, key="secret"):
+def send(port, path, body=None, key="secret", headers=()):
     """Start a request. Closing the connection abandons it."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"} | dict(headers)
     data = json.dumps(body) if isinstance(body, dict) else body
     connection.request("GET" if body is None else "POST", path, data, headers)
     return connection

@@ -4,6 +4,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import jsonschema_rs
 import openai
 import pytest
@@ -142,8 +143,88 @@ def test_a_forced_tool_call_and_its_result_make_a_round_trip(client):
 
 def test_fields_that_ask_for_nothing_are_accepted(client, plain):
     neutral = {"functions": None, "modalities": ["text"], "reasoning_effort": "none", "top_p": 0}
+    neutral |= {
+        "cache_prompt": True,
+        "keep_alive": "5m",
+        "prediction": {},
+        "return_meta_info": True,
+    }
+    neutral |= {"grammar": "", "mirostat": 0, "typical_p": 1.0, "stop": [""], "never_heard_of": 1}
+    neutral |= {"repeat_penalty": 1, "repetition_penalty": 1, "top_k": -1, "logit_bias": []}
     answer = chat(client, extra_body=neutral).choices[0].message.content
     assert answer == plain.generate(HELLO, max_tokens=30).text
+
+
+def test_special_values_mean_what_they_do_elsewhere(client, plain):
+    def usage(**fields):
+        return chat(client, extra_body=fields).usage
+
+    assert usage(max_tokens=-1, ignore_eos=True).total_tokens == 512
+    assert usage(n_predict=3, ignore_eos=True).completion_tokens == 3
+    assert usage(max_tokens=0).completion_tokens == 0
+    assert usage(logit_bias={tiny.EOS: 1e9}).completion_tokens == 1
+    assert usage(logit_bias={tiny.EOS: 1e9}, ignore_eos=True).completion_tokens == 30
+    assert len({chat(client, seed=-1).choices[0].message.content for _ in range(3)}) > 1
+    first = plain.generate(HELLO, max_tokens=1).token_ids[0]
+    banned = chat(client, temperature=0, extra_body={"logit_bias": [[first, False]]})
+    expected = plain.generate(HELLO, max_tokens=30, logit_bias={first: -100})
+    assert banned.choices[0].message.content == expected.text
+
+
+def test_llama_servers_penalty_counts_the_last_64_tokens(client, plain):
+    def text(**fields):
+        return (
+            chat(client, max_tokens=150, temperature=0, extra_body=fields)
+            .choices[0]
+            .message.content
+        )
+
+    def expected(window):
+        options = {"repetition_penalty": 3, "repetition_window": window}
+        return plain.generate(HELLO, max_tokens=150, **options).text
+
+    assert text(repeat_penalty=3) == expected(64) != expected(None)
+    assert text(repeat_penalty=3, repeat_last_n=-1) == text(repetition_penalty=3) == expected(None)
+    assert text(repeat_penalty=3, repeat_last_n=0) == text()
+
+
+def test_a_prompt_may_be_token_ids_or_a_list_longer_than_the_queue(client, plain, model):
+    def texts(prompt):
+        fields = {"model": "any", "prompt": prompt, "temperature": 0, "max_tokens": 3}
+        return [choice.text for choice in client.completions.create(**fields).choices]
+
+    prompts = [str(number) for number in range(170)]
+    expected = [plain.generate(prompt, raw=True, max_tokens=3).text for prompt in prompts]
+    ids = [model.tokenizer.encode_text(prompt) for prompt in prompts]
+    assert texts(prompts) == expected
+    assert (texts(ids[:3]), texts(ids[99])) == (expected[:3], [expected[99]])
+
+
+def test_special_tokens_are_kept_unless_skipped(client):
+    def text(**fields):
+        fields |= {"model": "any", "max_tokens": 2, "logit_bias": {tiny.MASK: 100}}
+        completion = client.completions.create(model="any", prompt="Hi", extra_body=fields)
+        return completion.choices[0].text
+
+    assert (text(), text(skip_special_tokens=True)) == ("<|mask|>" * 2, "")
+
+
+def test_every_route_gives_the_plain_text(client, port, plain):
+    expected = plain.generate(HELLO, max_tokens=30, temperature=1, seed=3).text
+    fields = {"model": "any", "extra_body": {"seed": 3, "max_tokens": 30}}
+    assert client.responses.create(input="Hello", **fields).output_text == expected
+    events = client.responses.create(input="Hello", stream=True, **fields)
+    assert "".join(x.delta for x in events if x.type == "response.output_text.delta") == expected
+    messages = anthropic.Anthropic(base_url=f"http://127.0.0.1:{port}", api_key="secret").messages
+    assert messages.create(messages=HELLO, max_tokens=30, **fields).content[0].text == expected
+    with messages.stream(messages=HELLO, max_tokens=30, **fields) as stream:
+        assert stream.get_final_text() == expected
+
+
+@pytest.mark.parametrize("field", ["user", "prompt_cache_key", "cache_salt", "safety_identifier"])
+def test_clients_who_name_themselves_have_caches_of_their_own(client, field):
+    usages = [chat(client, max_tokens=1, extra_body={field: name}).usage for name in "aba"]
+    assert [x.prompt_tokens_details.cached_tokens > 0 for x in usages] == [False, False, True]
 
 
 def test_thinking_is_reported_apart(client):
@@ -185,13 +266,13 @@ def test_accepted_guesses_reach_usage_and_metrics(client, port, folder):
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
-        ({"messages": HELLO, "audio": {}}, 400, "audio is not supported"),
+        ({"messages": HELLO, "audio": {"voice": "x"}}, 400, "audio is not supported"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content"),
         ({"messages": HELLO, "temperature": -1}, 400, "temperature"),
         ({"messages": HELLO, "top_logprobs": 2}, 400, "top_logprobs"),
         ({"messages": HELLO, "logit_bias": {"9999": 1}}, 400, "logit_bias"),
         ({"messages": HELLO, "tool_choice": "required"}, 400, "tool_choice"),
-        ({"messages": HELLO, "\ud800": 1}, 400, ""),
+        ({"messages": HELLO, "logit_bias": {"\ud800": 1}}, 400, ""),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "shorten it"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, ""),
         ({"messages": HELLO, "stop": ["a"] * 17}, 400, "at most 16"),
@@ -210,12 +291,14 @@ def test_accepted_guesses_reach_usage_and_metrics(client, port, folder):
                 "chat_template_kwargs": {"enable_thinking": True},
             },
             400,
-            "contradicts",
+            "drop one",
         ),
         ({"messages": []}, 400, "messages"),
         ("{", 400, "JSON"),
         (b"\xff", 400, ""),
         ("[" * 5000, 400, "nested"),
+        ("[[]]".encode("utf-16"), 400, "UTF-8"),
+        ({"messages": [{}] * 200_000}, 400, "100,000 objects"),
         (" " * (3 << 20), 413, "bytes"),
     ],
     ids=lambda value: repr(value)[:60],
@@ -236,18 +319,24 @@ def test_the_key_guards_all_but_health_and_the_page(port):
     assert fetch(port, CHAT, {"messages": HELLO}, key="")[0] == 401
 
 
-def test_sigterm_lets_a_running_stream_finish(folder):
+def test_sigterm_lets_a_running_stream_finish_and_waits_for_no_stalled_client(folder):
     with server_process("--model", folder) as (process, port):
+        stalled = send(port, CHAT, "{", headers={"Content-Length": "100"})
         body = {"messages": HELLO, "stream": True, "logit_bias": ENDLESS, "n": 8}
         response = send(port, CHAT, body).getresponse()
         response.readline()
         process.send_signal(signal.SIGTERM)
         rest = response.read().decode()
         assert rest.count('"finish_reason": "length"') == 8 and rest.endswith("[DONE]\n\n")
-        process.wait(60)
+        process.wait(20)  # Sooner than the client's own deadline.
+        stalled.close()
+        process.reader.join()
+        assert all(line.startswith("POST") for line in process.log)
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+@pytest.mark.parametrize(
+    "path", [CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize"]
+)
 def test_no_request_from_the_servers_own_schema_breaks_it(port, path):
     operation = schemathesis.openapi.from_url(f"http://127.0.0.1:{port}/openapi.json")[path]["POST"]
 

@@ -1,22 +1,31 @@
 """Limits and faults, with an engine that a test can hold still or break."""
 
+import json
+import socket
 import threading
 from contextlib import closing, contextmanager
+from http.client import IncompleteRead
 
 import jsonschema_rs
 import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 from servers import eventually, fetch, metric, send, server_thread
 
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.serving.calls import call_schema, read_call
-from blockdraft.serving.guard import nesting
+from blockdraft.serving.guard import shape
 from blockdraft.serving.limits import Limits
 from blockdraft.serving.parsing import Parser, Span
+from blockdraft.serving.protocols.chat import ChatBody
+from blockdraft.serving.protocols.completions import CompletionBody, CompletionReply
+from blockdraft.serving.protocols.messages import MessagesBody
+from blockdraft.serving.protocols.responses import ResponsesBody
 
 PATH = "/v1/completions"
+HEAD = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 BODY = {"prompt": "Hi", "max_tokens": 400, "logit_bias": {str(tiny.EOS): -100}}
 
 
@@ -95,6 +104,84 @@ def test_one_failing_request_harms_no_other(model, fault, status):
         assert [each.getresponse().status for each in (failing, healthy)] == [status, 200]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [b"", b"POST /tokenize HTTP/1.1\r\nHo", HEAD % 100 + b"{", HEAD % (9 << 20) + b"{"],
+    ids=["nothing", "head", "body", "refused body"],
+)
+def test_a_client_that_stalls_or_trickles_is_dropped(model, start):
+    def dropped():
+        try:
+            client.sendall(b"x" * bool(start))
+            return client.recv(1 << 16, socket.MSG_DONTWAIT) == b""
+        except OSError as error:
+            return isinstance(error, ConnectionError)
+
+    with (
+        gated(model, client_seconds=0.2) as (_, port),
+        socket.create_connection(("127.0.0.1", port)) as client,
+    ):
+        client.sendall(start)
+        eventually(dropped)
+
+
+def test_waiting_for_the_model_is_not_held_against_a_client(model):
+    with gated(model, client_seconds=0.3) as (gate, port):
+        patient = send(port, PATH, BODY)
+        with socket.create_connection(("127.0.0.1", port)) as silent:
+            assert silent.recv(1) == b""
+        gate.opened.set()
+        assert patient.getresponse().status == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unread_answer_keeps_its_place_until_its_client_is_dropped(model, monkeypatch, stream):
+    monkeypatch.setattr(CompletionReply, "_logprobs", lambda *_: "x" * (32 << 20))
+    body = {"prompt": "Hi", "max_tokens": 1}
+    with (
+        gated(model, running=1, waiting=0, client_seconds=2) as (_, port),
+        closing(send(port, PATH, body | {"stream": stream})) as unread,
+    ):
+        response = unread.getresponse()
+        response.read(1)
+        monkeypatch.undo()
+        assert fetch(port, PATH, body)[0] == 429
+        eventually(lambda: fetch(port, PATH, body)[0] == 200)
+        with pytest.raises((IncompleteRead, ConnectionError)):
+            response.read()
+
+
+def test_a_long_list_leaves_room_for_other_requests(model):
+    with gated(model) as (gate, port):
+        long = send(port, PATH, BODY | {"prompt": ["Hi"] * 200, "max_tokens": 2})
+        assert gate.reached.wait(60)
+        assert metric(port, "running") + metric(port, "waiting") <= 16
+        gate.opened.set()
+        assert len(json.load(long.getresponse())["choices"]) == 200
+
+
+ZEROS = [0] * 600_000
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        (ChatBody, {"messages": ZEROS, "tools": ZEROS, "stop": ZEROS}),
+        (ChatBody, {"messages": [{"role": "user", "content": ZEROS, "tool_calls": ZEROS}]}),
+        (
+            CompletionBody,
+            {"prompt": [[0.5] * 600_000], "logit_bias": {f"x{n}": 0 for n in range(999)}},
+        ),
+        (ResponsesBody, {"input": ZEROS, "tools": ZEROS, "include": ZEROS}),
+        (MessagesBody, {"messages": ZEROS, "system": ZEROS, "tools": ZEROS}),
+    ],
+)
+def test_a_long_wrong_list_is_one_fault(kind, body):
+    with pytest.raises(ValidationError) as caught:
+        kind.model_validate(body)
+    assert caught.value.error_count() < 10
+
+
 def test_qwens_tagged_arguments_take_their_types_from_the_schema():
     body = "<function=f><parameter=a>\n12\n</parameter>\n<parameter=b>\n12\n</parameter></function>"
     tools = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}}
@@ -109,8 +196,8 @@ def test_each_tool_keeps_its_own_definitions():
     assert [valid({"name": "f", "arguments": value}) for value in "fg"] == [True, False]
 
 
-def test_brackets_inside_strings_are_not_nesting():
-    assert nesting(rb'{"a": ["[[[\"[[\\", {"b": "]]]"}]}') == 3
+def test_brackets_inside_strings_are_not_structure():
+    assert shape(rb'{"a": ["[[:[\"[[\\", {"b": "]]]"}]}') == (3, 5)
 
 
 REPLY = (

@@ -31,6 +31,7 @@ class Completion:
     decode_seconds: float  # Wall time after the first token, drafting included.
     backend: str
     logprobs: list[Logprob] | None = None
+    stop_string: str | None = None  # The one that ended the text.
 
     @property
     def tokens_per_second(self) -> float:
@@ -76,9 +77,11 @@ class Generator:
     """Drives one engine, and tells each job's listener of its chunks or of its error."""
 
     def __init__(self, model: Model, proposer: Proposer, prefix_cache_bytes: int = 0) -> None:
-        added = model.tokenizer.inner.get_added_tokens_decoder()
-        controls = model.eos_tokens.union(token for token in added if added[token].special)
-        prefixes = PrefixCache(prefix_cache_bytes, controls) if prefix_cache_bytes else None
+        self._end_tokens = model.eos_tokens
+        prefixes = None
+        if prefix_cache_bytes:
+            controls = model.eos_tokens | model.tokenizer.control_tokens
+            prefixes = PrefixCache(prefix_cache_bytes, controls)
         self.model = model
         self.engine = Engine(model.target, proposer, prefixes)
         self._progress: dict[Job, _Progress] = {}
@@ -90,12 +93,14 @@ class Generator:
         stop: Sequence[str] = (),
         *,
         raw: bool = False,
+        skip_special_tokens: bool = False,
         prefixes: PrefixCache | None = None,
     ) -> Job:
         started, tokenizer = time.perf_counter(), self.model.tokenizer
         job = self.engine.submit(request, prefixes)
         context = request.prompt[-1:] if raw or not tokenizer.template_source else ()
-        self._progress[job] = _Progress(listener, TextStream(tokenizer, stop, context), started)
+        stream = TextStream(tokenizer, stop, context, skip_special_tokens)
+        self._progress[job] = _Progress(listener, stream, started)
         return job
 
     def cancel(self, job: Job) -> None:
@@ -138,7 +143,8 @@ class Generator:
         progress.first_token = progress.first_token or now
         pieces = []
         for token in event.tokens:
-            pieces.append("" if token in job.request.eos_tokens else stream.push(token))
+            is_end = token in job.request.eos_tokens or token in self._end_tokens
+            pieces.append("" if is_end else stream.push(token))
             if stream.stopped:
                 break
         sources = event.sources[: len(pieces)]
@@ -164,6 +170,7 @@ class Generator:
                 decode_seconds=now - progress.first_token,
                 backend=self.model.target.backend,
                 logprobs=job.logprobs[:count] if scored else None,
+                stop_string=stream.stopped_by,
             )
         logprobs = job.logprobs[before:count] if scored else None
         progress.listener(Chunk(event.tokens[: len(pieces)], pieces, sources, logprobs, completion))

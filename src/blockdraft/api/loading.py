@@ -32,7 +32,6 @@ from blockdraft.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PREFIX_TOKENS = 10_000
 Name = str | os.PathLike[str]
 
 
@@ -96,12 +95,6 @@ class Model:
     @property
     def eos_tokens(self) -> frozenset[int]:
         return self.target.identity.eos_tokens | self.tokenizer.eos_tokens
-
-    @property
-    def prefix_cache_bytes(self) -> int:
-        """A size that holds a long conversation, with its features, if memory allows."""
-        target = self.target
-        return min(_PREFIX_TOKENS * target.cache_bytes_per_token, target.available_memory() // 4)
 
     def proposer(
         self,

@@ -13,7 +13,8 @@ from blockdraft.text.tokenizer import Prompt
 
 DEFAULT_MAX_TOKENS = 512
 _MAX_TOP_LOGPROBS = 20
-_SWITCHES = ("raw", "thinking")
+_SWITCHES = ("raw", "thinking", "continue_final_message", "ignore_eos")
+_TEXTS = ("suffix", "reasoning_effort", "cache_salt")
 
 
 class Options(TypedDict, total=False):
@@ -26,10 +27,16 @@ class Options(TypedDict, total=False):
     min_p: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    ignore_eos: bool | None
     raw: bool | None
+    suffix: str | None
     thinking: bool | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
     tools: Sequence[Mapping[str, Any]] | None
     repetition_penalty: float | None
+    repetition_window: int | None
     frequency_penalty: float | None
     presence_penalty: float | None
     logit_bias: Mapping[int, float] | None
@@ -60,6 +67,10 @@ def prompt_tokens(
         raw=bool(given.get("raw")),
         thinking=given.get("thinking"),
         tools=given.get("tools"),
+        reasoning_effort=given.get("reasoning_effort"),
+        template_arguments=given.get("chat_template_kwargs"),
+        continue_final=bool(given.get("continue_final_message")),
+        suffix=given.get("suffix"),
         limit=limit,
     )
 
@@ -83,7 +94,7 @@ def request_for(model: Model, tokens: Sequence[int], options: Options) -> Reques
         tokens,
         given.get("max_tokens", DEFAULT_MAX_TOKENS),
         sampling_of(options),
-        model.eos_tokens,
+        frozenset() if given.get("ignore_eos") else model.eos_tokens,
         _rules(model, tokens, given),
         logprobs,
         cache_salt=given.get("cache_salt"),
@@ -100,8 +111,10 @@ def _given(options: Options) -> dict[str, Any]:
         if isinstance(value, bool) != (name in _SWITCHES):
             wanted = "True or False" if name in _SWITCHES else "a value such as a number, or None"
             raise BlockdraftError(f"{name} is {value!r}; give {wanted}")
-    if not isinstance(given.get("cache_salt", ""), str):
-        raise BlockdraftError("cache_salt must be a string")
+        if name in _TEXTS and not isinstance(value, str):
+            raise BlockdraftError(f"{name} is {value!r}; give a string")
+    if given.get("ignore_eos") and "json_schema" in given:
+        raise BlockdraftError("an answer in a schema has to end; drop ignore_eos")
     tools: Any = given.get("tools", ())
     if not (isinstance(tools, list | tuple) and all(isinstance(x, Mapping) for x in tools)):
         raise BlockdraftError("tools must be a list of dictionaries")
@@ -122,8 +135,10 @@ def _rules(model: Model, prompt: Sequence[int], given: dict[str, Any]) -> list[R
         _within("frequency_penalty", given.get("frequency_penalty", 0), -2, 2),
         _within("presence_penalty", given.get("presence_penalty", 0), -2, 2),
     )
+    if (window := given.get("repetition_window")) is not None:
+        window = int(_within("repetition_window", window, 0, 2**31, Integral))
     if penalties != (1, 0, 0):
-        rules.append(Penalties(prompt, *penalties))
+        rules.append(Penalties(prompt, *penalties, window))
     if biases := given.get("logit_bias"):
         if not isinstance(biases, Mapping):
             raise BlockdraftError("logit_bias must map token ids to numbers")

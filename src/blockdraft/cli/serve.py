@@ -1,6 +1,7 @@
 """`blockdraft serve`"""
 
 import socket
+from ipaddress import ip_address
 from typing import Annotated
 
 from typer import Option
@@ -10,7 +11,7 @@ from blockdraft.cli.terminal import note
 from blockdraft.errors import BlockdraftError, require_extra
 from blockdraft.serving.limits import Limits
 
-_DRAIN_SECONDS = 120
+_PREFIX_TOKENS = 40_000  # An agent's conversation, with the drafter's features.
 
 
 @grouped
@@ -19,7 +20,11 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="BLOCKDRAFT_API_KEY", help="Require this bearer token.")
+        str | None, Option(envvar="BLOCKDRAFT_API_KEY", help="Require this key.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="Let this site's pages in; may be given several times."),
     ] = None,
     max_running: Annotated[int, Option(min=1, help="Answers at once.")] = Limits.running,
     max_waiting: Annotated[int, Option(min=0, help="Answers in the queue.")] = Limits.waiting,
@@ -28,17 +33,18 @@ def serve(
     ] = None,
     prefix_cache_mb: Annotated[
         int | None,
-        Option(min=0, help="For finished answers; by default about 8,000 tokens' worth."),
+        Option(min=0, help="For finished answers; by default up to a quarter of free memory."),
     ] = None,
 ) -> None:
-    """Serve a model through OpenAI's API, with a page to try it at /."""
+    """Serve a model through OpenAI's and Anthropic's APIs, with a page to try it at /."""
     require_extra("serve", "serving")
-    import uvicorn
-
+    from blockdraft.serving.access import Access, checked_origin
     from blockdraft.serving.app import create_app
+    from blockdraft.serving.connection import http_server
 
     if api_key == "":
         raise BlockdraftError("--api-key is empty; give a key, or drop the option")
+    origins = [checked_origin(origin) for origin in allow_origin or ()]
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
@@ -49,11 +55,16 @@ def serve(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     model = source.load()
     proposer = source.proposer(model)
-    cache_bytes = cache_mb << 20 if cache_mb else model.target.available_memory() // 3
-    prefix_bytes = model.prefix_cache_bytes if prefix_cache_mb is None else prefix_cache_mb << 20
+    target, free = model.target, model.target.available_memory()
+    cache_bytes = cache_mb << 20 if cache_mb else free // 3
+    prefix_tokens = min(_PREFIX_TOKENS, max(2 * target.max_positions, _PREFIX_TOKENS // 4))
+    prefix_bytes = min(prefix_tokens * target.cache_bytes_per_token, free // 4)
+    if prefix_cache_mb is not None:
+        prefix_bytes = prefix_cache_mb << 20
     limits = Limits(cache_bytes, prefix_bytes, max_running, max_waiting)
-    app = create_app(model, proposer, limits, api_key)
+    bound, port, *_ = listener.getsockname()
+    access = Access(api_key, origins, host.lower() if ip_address(bound).is_loopback else None)
+    app = create_app(model, proposer, limits, access)
     address = f"[{host}]" if ":" in host else host
-    note(f"serving {source.model} at http://{address}:{listener.getsockname()[1]}")
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
-    uvicorn.Server(config).run([listener])
+    note(f"serving {source.model} at http://{address}:{port}")
+    http_server(app, limits).run([listener])

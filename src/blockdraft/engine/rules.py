@@ -4,7 +4,7 @@ The engine visits accepted positions one by one, so a rule sees exactly what it 
 plain decoding and needs to know nothing of trees.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -36,23 +36,32 @@ class Bias:
 
 
 class Penalties:
-    """`repetition` scales the logits of tokens in the prompt or the output, as in transformers.
-    `frequency` and `presence` count the output alone, as in OpenAI's API."""
+    """`repetition` scales the logits of tokens in the prompt or the output, as in transformers, or
+    in the last `window` of those, as in llama.cpp. `frequency` and `presence` count the output
+    alone, as in OpenAI's API."""
 
     def __init__(
-        self, prompt: Sequence[int], repetition: float, frequency: float, presence: float
+        self,
+        prompt: Sequence[int],
+        repetition: float,
+        frequency: float,
+        presence: float,
+        window: int | None = None,
     ) -> None:
         self._repetition, self._frequency, self._presence = repetition, frequency, presence
-        self._counts = Counter(dict.fromkeys(prompt, 0))
+        self._seen = deque(set(prompt) if window is None else prompt, window)
+        self._counts = Counter[int]()
 
     def adjust(self, logits: Floats) -> None:
+        tokens = np.fromiter(self._seen, np.int64)
+        seen = logits[tokens]
+        logits[tokens] = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
         tokens = np.fromiter(self._counts, np.int64)
         counts = np.fromiter(self._counts.values(), np.float32)
-        seen = logits[tokens]
-        seen = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
-        logits[tokens] = seen - self._frequency * counts - self._presence * (counts > 0)
+        logits[tokens] = logits[tokens] - self._frequency * counts - self._presence
 
     def advance(self, token: int) -> None:
+        self._seen.append(token)
         self._counts[token] += 1
 
 

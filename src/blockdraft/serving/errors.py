@@ -1,14 +1,22 @@
-"""Faults in OpenAI's shape."""
+"""Faults, in the shape that each route's clients read."""
 
 from typing import Any
 
+from starlette.responses import JSONResponse
+
 from blockdraft.errors import BlockdraftError
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 413: "request_too_large"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param = status, param
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(_encodable(message))
+        self.status, self.param, self.code = status, param and _encodable(param), code
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -20,10 +28,27 @@ class ApiError(Exception):
             return cls(503, "the server is out of memory; try again later, or with less text")
         return cls(500, "the engine failed; the server's log says why")
 
-    def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    @classmethod
+    def full_context(cls, context: int) -> "ApiError":
+        """Frameworks look for the code, or for one of these two phrases, and then trim history."""
+        cause = f"This model's maximum context length is {context} tokens"
+        message = f"{cause}, and the prompt is too long to leave room for an answer; shorten it"
+        return cls(400, message, code="context_length_exceeded")
+
+    def for_openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message = str(self).encode(errors="replace").decode()  # It may quote a lone surrogate.
-        param = self.param and self.param.encode(errors="replace").decode()
-        error = {"message": message, "type": kinds.get(self.status, kind), "param": param}
-        return {"error": error | {"code": None}}
+        error = {"message": str(self), "type": _KINDS.get(self.status, kind)}
+        return {"error": error | {"param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = "api_error" if self.status >= 500 else "invalid_request_error"
+        error = self.for_openai()["error"] | {"type": _ANTHROPIC_KINDS.get(self.status, kind)}
+        return {"type": "error", "error": error}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()  # It may quote a lone surrogate.

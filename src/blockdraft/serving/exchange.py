@@ -2,152 +2,139 @@
 
 import asyncio
 import contextlib
-import json
-import secrets
-import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import partial
+from itertools import islice
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from blockdraft.api.generation import Chunk
-from blockdraft.api.loading import Model
-from blockdraft.api.options import encode_prompt, request_for, stop_strings
-from blockdraft.engine.request import Request
-from blockdraft.engine.sampling import random_seed
-from blockdraft.serving.choices import ChatChoice, Choice, Json, TextChoice, usage
+from blockdraft.api.options import stop_strings
+from blockdraft.serving.answers import Answer, Update, answers_to
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.guard import error_response
-from blockdraft.serving.limits import Limits
-from blockdraft.serving.parsing import CALL, THINK, Kind, Parser
-from blockdraft.serving.schema import Body, ChatBody
-from blockdraft.serving.worker import Ticket
+from blockdraft.serving.log import remark
+from blockdraft.serving.protocols.fields import Body
+from blockdraft.serving.reply import Usage
+from blockdraft.serving.task import Planner
+from blockdraft.serving.worker import Ticket, Worker
+
+_AT_ONCE = 16  # Answers. The rest of a long list follow as these end, so others get their turn.
+_PING_SECONDS = 15  # Clients and proxies give up on a stream that is silent while a prompt is read.
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
 class Exchange(Response):
-    """However sending it ends, its tickets are given up."""
+    """It keeps its places in the queue until the client has taken all of it, or has gone."""
 
-    def __init__(
-        self, body: Body, model: Model, limits: Limits, loop: asyncio.AbstractEventLoop
-    ) -> None:
+    def __init__(self, body: Body, planner: Planner, worker: Worker) -> None:
+        """This tokenises and compiles, so it is for a thread other than the event loop's."""
         super().__init__()
-        self._body, self._model, self._loop = body, model, loop
-        self._results: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
-        self._choices: list[Choice] = []
-        self._id, self._created = secrets.token_hex(12), int(time.time())
-        self.tickets: list[Ticket] = []
-
-        options = body.options()
-        max_tokens = options["max_tokens"]
-        stop, raw = stop_strings(options), bool(options.get("raw"))
-        constrained = options.get("json_schema") is not None
-        seed = random_seed() if body.seed is None else body.seed
-        for prompt in body.prompts():
-            tokens = encode_prompt(model, prompt, options)
-            room = limits.cache_bytes // model.target.cache_bytes_per_token - len(tokens)
-            options["max_tokens"] = max_tokens or max(1, min(limits.default_max_tokens, room))
-            for choice in range(body.n or 1):
-                options["seed"] = (seed + choice) % 2**64
-                request = replace(request_for(model, tokens, options), speculate=body.speculate)
-                self.tickets.append(
-                    Ticket(request, stop, raw, partial(self._hear, len(self.tickets)))
-                )
-                self._choices.append(self._choice(request, constrained=constrained))
+        self._worker, self._stream, self._task = worker, body.stream, body.task()
+        task = self._task
+        self._stop = stop_strings(task.options)
+        requests = planner.requests(task, planner.encode(task))
+        self._unstarted = answers_to(task, planner.model, requests)
+        self._answers = list(islice(self._unstarted, min(_AT_ONCE, worker.capacity)))
+        self._reply = body.reply(planner.model, self._answers)
+        self._results: asyncio.Queue[tuple[Answer, Chunk | Exception]] = asyncio.Queue()
+        self._tickets: list[Ticket] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        async def never() -> Json:
-            return await self._loop.create_future()  # type: ignore[no-any-return]
+        with self._worker.places(len(self._answers)):
+            respond = self._send_stream if self._stream else self._send_whole
+            tasks = [asyncio.create_task(respond(scope, send)), asyncio.create_task(disconnect())]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+            finally:
+                for ticket in self._tickets:
+                    ticket.abandoned = True
+                self._tickets.clear()
+                for task in tasks:
+                    task.cancel()
+                remark(scope, self._summary())
 
-        async def respond() -> None:
-            response = await self._response()
-            await response(scope, never, send)
-
-        tasks = [asyncio.create_task(respond()), asyncio.create_task(disconnect())]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for ticket in self.tickets:
-                ticket.abandoned = True
-            self.tickets.clear()
-            for task in tasks:
-                task.cancel()
-
-    def _choice(self, request: Request, *, constrained: bool) -> Choice:
-        body, tokenizer, index = self._body, self._model.tokenizer, len(self._choices)
-        if not isinstance(body, ChatBody):
-            return TextChoice(index, tokenizer)
-        if body.functions and not body.forces_call and CALL not in tokenizer.template_source:
-            raise ApiError(
-                400,
-                "this model's tools are not in the Hermes or Qwen format, so a call "
-                "must be forced with tool_choice",
-                "tools",
-            )
-        reasons = THINK in tokenizer.template_source and not constrained
-        opened = reasons and tokenizer.decode(request.prompt[-8:]).rstrip().endswith(THINK)
-        start: Kind = "call" if body.forces_call else "reasoning" if opened else "content"
-        parser = Parser(reasons=reasons, tools=body.functions, start=start)
-        return ChatChoice(index, tokenizer, parser, one_call=body.parallel_tool_calls is False)
-
-    def _hear(self, index: int, result: Chunk | Exception) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop closes when the server ends.
-            self._loop.call_soon_threadsafe(self._results.put_nowait, (index, result))
-
-    async def _updates(self) -> AsyncIterator[Json]:
-        while not all(choice.completion for choice in self._choices):
-            index, result = await self._results.get()
-            if isinstance(result, Exception):
-                raise ApiError.of(result)
-            update = self._choices[index].add(result)
-            if self._body.show_drafts:
-                update["drafts"] = list(zip(result.pieces, result.sources, strict=True))
-            yield update
-
-    async def _response(self) -> Response:
-        if self._body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(
-                self._events(), headers=headers, media_type="text/event-stream"
-            )
+    async def _send_whole(self, scope: Scope, send: Send) -> None:
         try:
             async for _ in self._updates():
                 pass
+            response = JSONResponse(self._reply.whole())
         except ApiError as error:
-            return error_response(error)
-        return JSONResponse(self._envelope([c.whole() for c in self._choices]) | self._usage())
+            response = error.response(scope["path"])
+        status, headers = response.status_code, response.raw_headers
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        await send({"type": "http.response.body"})  # This waits until the client has read it.
 
-    async def _events(self) -> AsyncIterator[str]:
-        def event(data: Json) -> str:
-            return f"data: {json.dumps(data)}\n\n"
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
+        async def write(*events: str) -> None:
+            if body := "".join(events).encode():
+                await send({"type": "http.response.body", "body": body, "more_body": True})
 
+        reply = self._reply
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write(*reply.opening())
         try:
             async for update in self._updates():
-                yield event(self._envelope([update]))
-            if self._body.stream_options and self._body.stream_options.include_usage:
-                yield event(self._envelope([]) | self._usage())
+                await write(*(reply.update(update) if update else [": waiting\n\n"]))
+            await write(*reply.closing())
         except ApiError as error:
-            yield event(error.body())
-        yield "data: [DONE]\n\n"
+            await write(*reply.failure(error))
+        await send({"type": "http.response.body"})
 
-    def _envelope(self, choices: list[Json]) -> Json:
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(self._body, ChatBody):
-            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * bool(self._body.stream)
-        return {
-            "id": f"{prefix}-{self._id}",
-            "object": kind,
-            "created": self._created,
-            "model": self._model.target.identity.name,
-            "choices": choices,
-        }
+    async def _updates(self) -> AsyncIterator[Update | None]:
+        """Until every answer has ended; None whenever there has long been no news."""
+        for answer in self._answers:
+            self._start(answer)
+        ended, total = 0, len(self._task.prompts) * self._task.choices
+        while ended < total:
+            try:
+                async with asyncio.timeout(_PING_SECONDS):
+                    answer, result = await self._results.get()
+            except TimeoutError:
+                yield None
+                continue
+            if isinstance(result, Exception):
+                raise ApiError.of(result)
+            yield answer.add(result)
+            if answer.completion:
+                ended += 1
+                if len(self._answers) < total:
+                    self._answers.append(await asyncio.to_thread(next, self._unstarted))
+                    self._start(self._answers[-1])
 
-    def _usage(self) -> Json:
-        completions = [choice.completion for choice in self._choices if choice.completion]
-        return {"usage": usage(completions, self._body.n or 1)}
+    def _start(self, answer: Answer) -> None:
+        raw = bool(self._task.options.get("raw"))
+        listener = partial(_hear, asyncio.get_running_loop(), self._results, answer)
+        skip = raw and self._task.skip_special_tokens  # A chat's parser needs them, and drops them.
+        self._tickets.append(Ticket(answer.request, self._stop, raw, skip, listener))
+        self._worker.submit(self._tickets[-1])
+
+    def _summary(self) -> str:
+        if not all(answer.completion for answer in self._answers):
+            return "unfinished"
+        usage = Usage.of(self._answers, self._task.choices)
+        return (
+            f"read {usage.prompt} tokens ({usage.cached} cached), "
+            f"wrote {usage.output} ({usage.accepted} guessed)"
+        )
+
+
+def _hear(
+    loop: asyncio.AbstractEventLoop,
+    results: asyncio.Queue[tuple[Answer, Chunk | Exception]],
+    answer: Answer,
+    result: Chunk | Exception,
+) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop closes when the server ends.
+        loop.call_soon_threadsafe(results.put_nowait, (answer, result))

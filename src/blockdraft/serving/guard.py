@@ -1,46 +1,39 @@
-"""What a request must pass before anything parses it: the key, and caps on size and nesting."""
-
-import hmac
-import re
+"""What a request must pass before anything parses it: access, and caps on its size and shape."""
 
 import numpy as np
-from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from blockdraft.serving.access import Access
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.limits import Limits
 
-_OPEN_PATHS = ("/", "/health", "/openapi.json")
-_ESCAPES = re.compile(rb"\\.", re.DOTALL)
 
-
-def error_response(error: ApiError) -> JSONResponse:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-    return JSONResponse(error.body(), error.status, headers.get(error.status))
-
-
-def nesting(body: bytes) -> int:
-    """The depth of a JSON text, found without recursion."""
-    structure = np.frombuffer(b"".join(_ESCAPES.sub(b"", body).split(b'"')[::2]), np.uint8)
-    steps = np.isin(structure, list(b"[{")).astype(int) - np.isin(structure, list(b"]}"))
-    return int(steps.cumsum().max(initial=0))
+def shape(body: bytes) -> tuple[int, int]:
+    """A JSON text's depth, and how many objects, arrays and fields it has, without parsing it."""
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    text = text[~np.logical_xor.accumulate(text == ord('"'))]
+    opens, closes = ((text == a) | (text == b) for a, b in (b"[{", b"]}"))
+    depth = (opens.view(np.int8) - closes).cumsum(dtype=np.int32).max(initial=0)
+    return int(depth), int(np.count_nonzero(opens | (text == ord(":"))))
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None) -> None:
-        self._app, self._limits, self._api_key = app, limits, api_key
+    def __init__(self, app: ASGIApp, limits: Limits, access: Access) -> None:
+        self._app, self._limits, self._access = app, limits, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         try:
             headers = Headers(scope=scope)
-            if scope["path"] not in _OPEN_PATHS:
-                self._authenticate(headers)
+            self._access.check(scope["path"], headers)
             body = await self._read(headers, receive)
+            self._check(body)
         except ApiError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error.response(scope["path"])(scope, receive, send)
+        # Every body is JSON, although `curl -d` calls it a form.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -48,27 +41,28 @@ class Guard:
 
         return await self._app(scope, replay, send)
 
-    def _authenticate(self, headers: Headers) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            raise ApiError(401, "the API key is missing or wrong; send it as a bearer token")
-
     async def _read(self, headers: Headers, receive: Receive) -> bytes:
-        limits, body, more = self._limits, bytearray(), True
-        too_large = ApiError(413, f"the body is over {limits.body_bytes:,} bytes; send less")
-        if int(headers.get("content-length", 0)) > limits.body_bytes:
+        limit, body, more = self._limits.body_bytes, bytearray(), True
+        too_large = ApiError(413, f"the body is over {limit:,} bytes; send less")
+        if int(headers.get("content-length", 0)) > limit:
             raise too_large
         while more:
             message = await receive()
             if message["type"] == "http.disconnect":
-                raise ApiError(400, "the client left before its request was whole")
+                raise ApiError(408, "the request never came whole; send it again")
             body += message.get("body", b"")
             more = message.get("more_body", False)
-            if len(body) > limits.body_bytes:
+            if len(body) > limit:
                 raise too_large
-        if body and nesting(bytes(body)) > limits.nesting:
-            raise ApiError(400, f"the body is nested over {limits.nesting} deep; flatten it")
         return bytes(body)
+
+    def _check(self, body: bytes) -> None:
+        limits, (depth, members) = self._limits, shape(body)
+        if b"\0" in body:  # Python would read UTF-16, in which `shape` cannot follow strings.
+            raise ApiError(400, "the body is not JSON in UTF-8; send it as that")
+        if depth > limits.nesting:
+            raise ApiError(400, f"the body is nested over {limits.nesting} deep; flatten it")
+        if members > limits.members:
+            raise ApiError(
+                400, f"the body has over {limits.members:,} objects, arrays and fields; send less"
+            )

@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,6 +26,7 @@ class Ticket:
     request: Request
     stop: Sequence[str]
     raw: bool
+    skip_special_tokens: bool
     listener: Listener
     abandoned: bool = False  # Any thread may set this; the next step frees the slot.
     arrived: float | None = field(default_factory=time.monotonic)  # None once it has a token.
@@ -33,6 +35,7 @@ class Ticket:
 class Worker:
     def __init__(self, generator: Generator, limits: Limits) -> None:
         self.metrics = Metrics()
+        self.capacity, self._places_taken = limits.running + limits.waiting, 0
         self._generator, self._limits = generator, limits
         self._waiting: deque[Ticket] = deque()
         self._running: dict[Ticket, Job] = {}
@@ -60,23 +63,23 @@ class Worker:
         late = since is not None and time.monotonic() - since > self._limits.stall_seconds
         return late or not self._thread.is_alive()
 
-    def submit(self, tickets: Sequence[Ticket]) -> None:
-        """Queue all of these, or none."""
-        limits = self._limits
+    @contextmanager
+    def places(self, count: int) -> Iterator[None]:
+        """The right to have so many tickets at a time. Only the event loop's thread takes these."""
         if self.stalled:
             raise ApiError(503, "the engine has stalled; restart the server")
-        if len(tickets) > limits.running + limits.waiting:
-            raise ApiError(400, "that is more answers than the queue holds; ask for fewer", "n")
-        for ticket in tickets:
-            if self._bytes(ticket) > limits.cache_bytes:
-                raise ApiError(
-                    400, "the prompt and max_tokens need more cache than the server has; lower them"
-                )
+        if self._places_taken + count > self.capacity:
+            raise ApiError(429, "the server's queue is full; try again shortly")
+        self._places_taken += count
+        try:
+            yield
+        finally:
+            self._places_taken -= count
+
+    def submit(self, ticket: Ticket) -> None:
+        """Its whole length must fit the cache."""
         with self._changed:
-            present = len(self._running) + len(self._waiting)
-            if present + len(tickets) > limits.running + limits.waiting:
-                raise ApiError(429, "the server's queue is full; try again shortly")
-            self._waiting += tickets
+            self._waiting.append(ticket)
             self._changed.notify()
 
     def _bytes(self, ticket: Ticket) -> int:
@@ -108,7 +111,11 @@ class Worker:
                 return
             try:
                 self._running[ticket] = self._generator.submit(
-                    ticket.request, partial(self._deliver, ticket), ticket.stop, raw=ticket.raw
+                    ticket.request,
+                    partial(self._deliver, ticket),
+                    ticket.stop,
+                    raw=ticket.raw,
+                    skip_special_tokens=ticket.skip_special_tokens,
                 )
             except Exception as error:
                 self._deliver(ticket, error)

@@ -23,7 +23,7 @@ class TextStream:
         skip_special_tokens: bool = False,
     ) -> None:
         """`context` is the token before the text, if its leading space is to be kept."""
-        self.stopped = False
+        self.stopped_by: str | None = None
         self._decode, self._stop = tokenizer.decode, stop
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         # A token's text can depend on its neighbour, so the last finished ones stay in view.
@@ -31,6 +31,10 @@ class TextStream:
         self._pending: list[int] = []
         self._given = len(self._decode(self._finished))  # Characters of the view passed on.
         self._held = ""  # Text that may yet turn out to begin a stop string.
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
 
     def push(self, token: int) -> str:
         """The text that this token makes final."""
@@ -61,8 +65,9 @@ class TextStream:
             (text.find(stop) + len(stop), text.find(stop)) for stop in self._stop if stop in text
         ]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]  # The stop string that ends first wins.
+            end, start = min(found)  # The stop string that ends first wins.
+            self.stopped_by, self._held = text[start:end], ""
+            return text[:start]
         safe = len(text) - overlap(text, self._stop)
         self._held = text[safe:]
         return text[:safe]

@@ -1,0 +1,221 @@
+"""OpenAI's /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, Field
+
+from blockdraft.api.loading import Model
+from blockdraft.api.options import Options
+from blockdraft.engine.rules import Logprob
+from blockdraft.serving.answers import Answer, Part, Update
+from blockdraft.serving.errors import ApiError
+from blockdraft.serving.protocols.choices import ChoicesBody, ChoicesReply
+from blockdraft.serving.protocols.conversation import (
+    Conversation,
+    Format,
+    Function,
+    Mode,
+    Offer,
+    joined,
+    tool_call,
+)
+from blockdraft.serving.protocols.fields import Length
+from blockdraft.serving.protocols.validation import ByType, Fields, Items, Turns
+from blockdraft.serving.reply import Json, Reply
+from blockdraft.serving.task import Task
+
+_KEYS = {"content": "content", "reasoning": "reasoning_content"}
+
+
+class TextPart(Fields):
+    HARMLESS = frozenset(["cache_control"])
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Fields):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class FunctionCall(Fields):
+    HARMLESS = frozenset(["parsed_arguments"])
+    name: str
+    arguments: str | Json = ""
+
+
+class ToolCall(Fields):
+    HARMLESS = frozenset(["index"])
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Fields):
+    # Clients send an answer back whole, with these too.
+    HARMLESS = frozenset(["parsed", "annotations", "cache_control", "reasoning"])
+    LACKING = dict.fromkeys(["function_call", "audio", "images"], ([],))
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Items[Annotated[TextPart | RefusalPart, ByType]] | str = ""
+    refusal: str = ""
+    name: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: Items[ToolCall] = Field([])
+    tool_call_id: str | None = None
+
+    def for_template(self) -> Json:
+        parts = self.content or self.refusal
+        calls = [tool_call(x.id, x.function.name, x.function.arguments) for x in self.tool_calls]
+        message = {
+            "role": self.role,
+            "content": parts if isinstance(parts, str) else joined(part.text for part in parts),
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": calls or None,
+            "tool_call_id": self.tool_call_id,
+        }
+        return {key: value for key, value in message.items() if value is not None}
+
+
+class Tool(Fields):
+    HARMLESS = frozenset(["cache_control"])
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(Fields):
+    mode: Mode
+    tools: Items[Tool]
+
+
+class AllowedChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ResponseFormat(Format):
+    json_schema: Format | None = None
+
+    def required_schema(self, param: str) -> Json | None:
+        if self.json_schema and self.type != "json_schema":
+            raise ApiError(400, "a json_schema needs that type; set it", param)
+        return Format.required_schema(self.json_schema or self, param)
+
+
+class ChatBody(Conversation, ChoicesBody):
+    LACKING = ChoicesBody.LACKING | {"add_special_tokens": (False,)}
+    messages: Turns[Message]
+    max_completion_tokens: Length | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: Items[Tool] = Field([])
+    tool_choice: Mode | Annotated[Tool | AllowedChoice, ByType] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def task(self) -> Task:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs; set that too", "top_logprobs")
+        options = Options(
+            logprobs=self.top_logprobs if self.logprobs else None,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self._continues(),
+        )
+        return self._chat(
+            [message.for_template() for message in self.messages],
+            self._offer(),
+            options,
+            self.max_completion_tokens,
+            json_schema=self._schema(),
+            choices=self.n,
+        )
+
+    def reply(self, model: Model, answers: Sequence[Answer]) -> Reply:
+        return ChatReply(self, model, answers)
+
+    def _continues(self) -> bool:
+        """llama-server goes on with a final assistant message unasked, and vLLM when told to."""
+        last, opens = self.messages[-1], self.add_generation_prompt
+        continues = self.continue_final_message
+        if continues is None:
+            continues = last.role == "assistant" and not (last.tool_calls or opens)
+        if opens == continues:
+            message = "an answer either opens a turn or continues one; drop add_generation_prompt"
+            raise ApiError(400, message, "add_generation_prompt")
+        return continues
+
+    def _offer(self) -> Offer:
+        functions, choice = [tool.function for tool in self.tools], self.tool_choice
+        if isinstance(choice, Tool):
+            return Offer(functions, "required", [choice.function.name], parallel=False)
+        if isinstance(choice, AllowedChoice):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return Offer(
+                functions, choice.allowed_tools.mode, names, parallel=self.parallel_tool_calls
+            )
+        return Offer(functions, choice, parallel=self.parallel_tool_calls)
+
+    def _schema(self) -> Json | None:
+        schema = self.response_format.required_schema("response_format")
+        if self.json_schema is None:
+            return schema
+        if schema not in (None, {"type": "object"}):
+            raise ApiError(400, "json_schema contradicts response_format; drop one", "json_schema")
+        return self.json_schema or {"type": "object"}
+
+
+class ChatReply(ChoicesReply):
+    ID, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _choice(self, answer: Answer) -> Json:
+        assert answer.completion
+        message: Json = {"role": "assistant", "content": None if answer.calls else ""}
+        for part in answer.parts:
+            if part.kind == "call":
+                message.setdefault("tool_calls", []).append(_call(part, part.text))
+            else:
+                message[_KEYS[part.kind]] = (message.get(_KEYS[part.kind]) or "") + part.text
+        return {"message": message, "logprobs": self._logprobs(answer.completion.logprobs)}
+
+    def _delta(self, update: Update) -> Json:
+        answer, chunk, events = update
+        is_first = len(answer.offsets) == len(chunk.pieces) + 1
+        delta: Json = {"role": "assistant"} if is_first else {}
+        calls: dict[Part, Json] = {}
+        for kind, part, text in events:
+            if part.kind != "call":
+                if text:
+                    delta[_KEYS[part.kind]] = delta.get(_KEYS[part.kind], "") + text
+            elif kind == "open":
+                calls[part] = _call(part, "")
+            elif text:
+                calls.setdefault(part, {"function": {"arguments": ""}})
+                calls[part]["function"]["arguments"] += text
+        if calls:
+            delta["tool_calls"] = [{"index": answer.calls.index(x)} | calls[x] for x in calls]
+        return {"delta": delta, "logprobs": self._logprobs(chunk.logprobs)}
+
+    def _logprobs(self, latest: Sequence[Logprob] | None) -> Json | None:
+        def scored(token: int, logprob: float) -> Json:
+            data = self.model.tokenizer.token_bytes(token)
+            return {"token": self._text(token), "logprob": logprob, "bytes": list(data)}
+
+        if latest is None:
+            return None
+        return {
+            "content": [
+                scored(token, logprob) | {"top_logprobs": [scored(*other) for other in top]}
+                for token, logprob, top in latest
+            ]
+        }
+
+
+def _call(part: Part, arguments: str) -> Json:
+    return tool_call(f"call_{part.id}", part.name, arguments)

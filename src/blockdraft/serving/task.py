@@ -1,0 +1,75 @@
+"""What a request asks for, in no protocol's words, and the engine's requests that follow."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, cast
+
+from blockdraft.api.loading import Model
+from blockdraft.api.options import Options, encode_prompt, request_for
+from blockdraft.engine.request import Request, check_prompt
+from blockdraft.engine.sampling import random_seed
+from blockdraft.errors import ContextLengthError
+from blockdraft.serving.errors import ApiError
+from blockdraft.serving.limits import Limits
+from blockdraft.serving.stopgap import Tools
+from blockdraft.text.tokenizer import Prompt
+
+
+@dataclass(frozen=True)
+class Task:
+    prompts: Sequence[Prompt | list[int]]
+    options: Options  # None leaves a choice to the model's defaults.
+    max_tokens: int | Literal["all"] | None = None  # With 0, the prompt is only read.
+    choices: int = 1  # For each prompt.
+    tools: Tools = field(default_factory=Tools)
+    json_schema: dict[str, Any] | None = None
+    skip_special_tokens: bool = False
+    cache_salt: Hashable = None
+    speculate: bool = True
+
+
+class Planner:
+    """Turns tasks into requests that fit this model and this server."""
+
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self.model, self._limits, target = model, limits, model.target
+        self.context = min(target.max_positions, limits.cache_bytes // target.cache_bytes_per_token)
+
+    def encode(self, task: Task) -> list[list[int]]:
+        try:
+            prompts = [self._encode(prompt, task.options) for prompt in task.prompts]
+        except ContextLengthError as error:
+            raise ApiError.full_context(self.context) from error
+        longest = max(map(len, prompts))
+        if longest >= self.context:
+            raise ApiError.full_context(self.context)
+        if isinstance(task.max_tokens, int) and (
+            min(longest + task.max_tokens, self.model.target.max_positions) > self.context
+        ):
+            raise ApiError(
+                400,
+                f"the prompt and max_tokens need more cache than the server's {self.context} "
+                "tokens; lower them, or raise --cache-mb",
+                "max_tokens",
+            )
+        return prompts
+
+    def requests(self, task: Task, prompts: list[list[int]]) -> Iterator[Request]:
+        """One for each choice of each prompt."""
+        given = {name: value for name, value in task.options.items() if value is not None}
+        defaults = {"temperature": 1.0, "seed": random_seed()}
+        options = cast(Options, defaults | given)
+        for tokens in prompts:
+            room = self.context - len(tokens)
+            wanted = self._limits.default_max_tokens if task.max_tokens is None else task.max_tokens
+            max_tokens = room if wanted == "all" else min(max(wanted, 1), room)
+            for choice in range(task.choices):
+                own = Options(max_tokens=max_tokens, seed=((options["seed"] or 0) + choice) % 2**64)
+                request = request_for(self.model, tokens, options | own)
+                yield replace(request, speculate=task.speculate, cache_salt=task.cache_salt)
+
+    def _encode(self, prompt: Prompt | list[int], options: Options) -> list[int]:
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+            check_prompt(self.model.target, tokens := cast(list[int], prompt))
+            return tokens
+        return encode_prompt(self.model, cast(Prompt, prompt), options)
