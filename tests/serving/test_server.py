@@ -13,9 +13,12 @@ import tiny
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis import checks
-from servers import fetch, metric, send, server_process
+from servers import fetch, metric, send, server_process, server_thread
 
 from blockdraft import LLM
+from blockdraft.api.loading import Model, Placement
+from blockdraft.engine.propose.proposer import Proposer
+from blockdraft.serving.limits import Limits
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"
@@ -225,6 +228,20 @@ def test_every_route_gives_the_plain_text(client, port, plain):
 def test_clients_who_name_themselves_have_caches_of_their_own(client, field):
     usages = [chat(client, max_tokens=1, extra_body={field: name}).usage for name in "aba"]
     assert [x.prompt_tokens_details.cached_tokens > 0 for x in usages] == [False, False, True]
+
+
+def test_sampling_fields_that_are_left_out_come_from_the_model(reference, plain, tmp_path):
+    defaults = {"temperature": 2.0, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.3}
+    tiny.edit_json(
+        tiny.save(reference, tmp_path) / "generation_config.json", do_sample=True, **defaults
+    )
+    model = Model.load(tmp_path, Placement("native", threads=1))
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
+    with server_thread(model, Proposer(), Limits(1 << 30)) as port:
+        for sent in ({}, {"temperature": 0.5}, neutral):
+            options = {"max_tokens": 30, "seed": 1} | sent
+            (choice,) = json.loads(fetch(port, CHAT, {"messages": HELLO} | options)[1])["choices"]
+            assert choice["message"]["content"] == plain.generate(HELLO, **defaults | options).text
 
 
 def test_thinking_is_reported_apart(client):

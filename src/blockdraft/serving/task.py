@@ -57,7 +57,7 @@ class Planner:
     def requests(self, task: Task, prompts: list[list[int]]) -> Iterator[Request]:
         """One for each choice of each prompt."""
         given = {name: value for name, value in task.options.items() if value is not None}
-        defaults = {"temperature": 1.0, "seed": random_seed()}
+        defaults = {"temperature": 1.0, "seed": random_seed()} | self.model.sampling_defaults
         options = cast(Options, defaults | given)
         for tokens in prompts:
             room = self.context - len(tokens)
