@@ -44,7 +44,7 @@ def test_a_batch_goes_on_wherever_it_was_cut(batch, out, seen):
     for cut in (3, second - 1, second, second + 19, len(whole) - 1, len(whole)):
         out.write_bytes(whole[:cut])
         seen.clear()
-        assert batch()[0] == 0 and answers(out) == expected
+        assert batch("--drafter", "none")[0] == 0 and answers(out) == expected
         assert len(seen) == 5 - whole[:cut].count(b"\n")
 
 

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from servers import server_thread
 
+from blockdraft.api.options import build_request
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.tree import Tree
 from blockdraft.evaluation.bench.comparison import score
 from blockdraft.evaluation.bench.modes import Outcome
 from blockdraft.evaluation.bench.suites import PAPER_SETS, lengthened, load_suites
+from blockdraft.evaluation.endpoint import Endpoint
 from blockdraft.serving.limits import Limits
 from blockdraft.text.prompts.layouts import Conversation
 
@@ -117,6 +119,16 @@ def test_another_server_is_measured_in_the_same_run(bench, model):
     server = json.loads(out)["mean"]["modes"]["server"]
     assert status == 0 and server["speedup"] > 0
     assert (server["different_outputs"], server["tau"]) == (0, None)
+
+
+def test_a_server_is_left_no_default_to_fill_in(model):
+    with server_thread(model, Proposer(), Limits(1 << 30, 0)) as port:
+        endpoint = Endpoint(f"http://127.0.0.1:{port}", model.target.identity.name)
+    sent = endpoint.arguments(model, build_request(model, "Hi", {"temperature": 0.7}))
+    sent |= sent["extra_body"]
+    neutral = {"top_p": 1, "top_k": -1, "min_p": 0, "repeat_penalty": 1, "repetition_penalty": 1}
+    assert sent.items() >= (neutral | {"skip_special_tokens": False}).items()
+    assert sent["preserved_tokens"] == ["<|start|>", "<|end2|>", "<|mask|>"]
 
 
 @pytest.fixture

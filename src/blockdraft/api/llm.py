@@ -28,7 +28,7 @@ class LLM:
         backend: "auto", "native" or "torch".
         device: "cpu", "cuda", "cuda:1", "mps" and so on.
         threads: CPU threads; by default one for each physical core.
-        compile: Compile the PyTorch step, into CUDA graphs where there are such.
+        compile: Fuse the kernels of the PyTorch step with torch.compile.
         quantize: "int8" or "int4" for smaller weights: faster, and a slightly different model.
         lookup: Whether guesses also come from earlier in the text.
         paper: Run the drafter as its authors' package does: one chain, the whole block.

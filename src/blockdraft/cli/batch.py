@@ -21,6 +21,7 @@ from blockdraft.text.prompts.reader import read_rows
 
 _CHECKED_ROWS = 100
 _NAMED_FAILURES = 10
+_FOR_SPEED = ("drafter", "no_lookup", "paper", "backend", "device", "threads", "compile")
 
 
 class _Row(NamedTuple):
@@ -94,10 +95,11 @@ def print_answers(rows: Rows, llm: LLM, options: Options, as_json: bool) -> None
 
 def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Results) -> None:
     """Rows that `results` has are skipped. Those that fail stay out, to be tried next time."""
-    given = {name: value for name, value in options.items() if value is not None}
+    settings = vars(source) | dict.fromkeys(_FOR_SPEED) | options
+    given = {name: value for name, value in settings.items() if value is not None}
 
     def digest(row: _Row) -> str:
-        request = [source.model, source.quantize, given, row.prompt, row.columns]
+        request = [given, row.prompt, row.columns]
         return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
     done = results.requests

@@ -32,9 +32,7 @@ class PlacementFlags:
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps and so on.")] = None
     threads: Annotated[int | None, Option(help="By default one for each physical core.")] = None
     compile: Annotated[bool, Option("--compile", help="Compile the PyTorch step.")] = False
-    quantize: Annotated[str | None, Option(help="int8 or int4, for smaller weights on a CPU.")] = (
-        None
-    )
+    quantize: Annotated[str | None, Option(help="int8 or int4: smaller weights on a CPU.")] = None
 
     @property
     def placement(self) -> Placement:

@@ -17,6 +17,15 @@ logger = logging.getLogger(__name__)
 
 _RETRIES = 5
 _TIMEOUT_SECONDS = 600
+# A server fills in what a request leaves out, from its own defaults or the model's.
+_NEUTRAL = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,  # vLLM's and SGLang's name,
+    "repeat_penalty": 1,  # and llama-server's.
+    "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+}
 
 
 class Endpoint:
@@ -45,6 +54,7 @@ class Endpoint:
         prompt, sampling = list(request.prompt), request.sampling
         added_by_server = model.tokenizer.encode_text("", add_special_tokens=True)
         skipped = len(added_by_server) * (prompt[: len(added_by_server)] == added_by_server)
+        special = sorted(model.tokenizer.control_tokens - model.eos_tokens)
         return {
             "model": self.model,
             "prompt": model.tokenizer.decode(prompt[skipped:]),
@@ -52,7 +62,14 @@ class Endpoint:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "seed": sampling.seed,
-            "extra_body": {"top_k": sampling.top_k} if sampling.top_k else None,
+            "extra_body": {
+                "top_k": sampling.top_k or -1,
+                "min_p": sampling.min_p,
+                "preserved_tokens": [
+                    model.tokenizer.decode([x]) for x in special
+                ],  # llama-server's.
+                **_NEUTRAL,
+            },
         }
 
     @contextmanager
