@@ -233,6 +233,19 @@ def test_a_full_context_has_the_code_and_the_words_that_frameworks_know(actor, p
     assert "prompt is too long" in error["message"]
 
 
+def test_what_cannot_fit_is_refused_before_the_rest_is_tokenised(actor, roomy_model, monkeypatch):
+    encode, seen = roomy_model.tokenizer.encode, []
+    monkeypatch.setattr(
+        roomy_model.tokenizer, "encode", lambda x, **more: seen.append(x) or encode(x, **more)
+    )
+    calls = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 2000}
+    assert "context_length" in fetch(actor.port, CHAT, {"messages": [*HELLO, calls]})[1]
+    assert (
+        "context_length" in fetch(actor.port, "/v1/completions", {"prompt": ["a", "b" * 5000]})[1]
+    )
+    assert seen == ["b" * 5000]
+
+
 def test_tokens_go_there_and_back_in_both_servers_shapes(actor):
     text = "é<|end|>" + "x" * 5000  # Longer than the context.
     found = post(actor, "/tokenize", {"content": text})

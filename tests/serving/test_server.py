@@ -315,7 +315,7 @@ def test_accepted_guesses_reach_usage_and_metrics(client, port, folder):
         (b"\xff", 400, ""),
         ("[" * 5000, 400, "nested"),
         ("[[]]".encode("utf-16"), 400, "UTF-8"),
-        ({"messages": [{}] * 200_000}, 400, "100,000 objects"),
+        ({"messages": [{}] * 200_000}, 400, "50,000 objects"),
         (" " * (3 << 20), 413, "bytes"),
     ],
     ids=lambda value: repr(value)[:60],

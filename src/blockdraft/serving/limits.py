@@ -11,7 +11,7 @@ class Limits:
     waiting: int = 128
     body_bytes: int = 2 << 20
     nesting: int = 64
-    members: int = 100_000  # Objects, arrays and fields in a body.
+    members: int = 50_000  # Objects, arrays and fields in a body.
     default_max_tokens: int = 4096
     stall_seconds: float = 120.0  # For one step of the engine.
     client_seconds: float = 30.0  # Spent waiting for a client to send or to read, for one request.

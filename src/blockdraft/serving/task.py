@@ -14,6 +14,8 @@ from blockdraft.serving.limits import Limits
 from blockdraft.serving.stopgap import Tools
 from blockdraft.text.tokenizer import Prompt
 
+_FEWEST_PER_TOOL = 6  # Tokens that a definition takes, or a call with its result.
+
 
 @dataclass(frozen=True)
 class Task:
@@ -36,8 +38,11 @@ class Planner:
         self.context = min(target.max_positions, limits.cache_bytes // target.cache_bytes_per_token)
 
     def encode(self, task: Task) -> list[list[int]]:
+        prompts: list[list[int]] = [[] for _ in task.prompts]
         try:
-            prompts = [self._encode(prompt, task.options) for prompt in task.prompts]
+            # One that is too long is then refused before the others have cost anything.
+            for index, prompt in sorted(enumerate(task.prompts), key=lambda pair: -len(pair[1])):
+                prompts[index] = self._encode(prompt, task.options)
         except ContextLengthError as error:
             raise ApiError.full_context(self.context) from error
         longest = max(map(len, prompts))
@@ -57,7 +62,7 @@ class Planner:
     def requests(self, task: Task, prompts: list[list[int]]) -> Iterator[Request]:
         """One for each choice of each prompt."""
         given = {name: value for name, value in task.options.items() if value is not None}
-        defaults = {"temperature": 1.0, "seed": random_seed()} | self.model.sampling_defaults
+        defaults = {"temperature": 1.0, "seed": random_seed(), **self.model.sampling_defaults}
         options = cast(Options, defaults | given)
         for tokens in prompts:
             room = self.context - len(tokens)
@@ -72,4 +77,8 @@ class Planner:
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
             check_prompt(self.model.target, tokens := cast(list[int], prompt))
             return tokens
-        return encode_prompt(self.model, cast(Prompt, prompt), options)
+        text = cast(Prompt, prompt)
+        calls = [] if isinstance(text, str) else [m.get("tool_calls", ()) for m in text]
+        if sum(map(len, [*calls, options.get("tools") or ()])) > self.context // _FEWEST_PER_TOOL:
+            raise ContextLengthError(None, self.context)  # Rendering so many would take seconds.
+        return encode_prompt(self.model, text, options)

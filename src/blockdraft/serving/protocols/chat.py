@@ -21,7 +21,7 @@ from blockdraft.serving.protocols.conversation import (
     tool_call,
 )
 from blockdraft.serving.protocols.fields import Length
-from blockdraft.serving.protocols.validation import ByType, Fields, Items, Turns
+from blockdraft.serving.protocols.validation import ByType, Fields, Items, Toolbox, Turns
 from blockdraft.serving.reply import Json, Reply
 from blockdraft.serving.task import Task
 
@@ -89,7 +89,7 @@ class Tool(Fields):
 
 class AllowedTools(Fields):
     mode: Mode
-    tools: Items[Tool]
+    tools: Toolbox[Tool]
 
 
 class AllowedChoice(Fields):
@@ -113,7 +113,7 @@ class ChatBody(Conversation, ChoicesBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: Items[Tool] = Field([])
+    tools: Toolbox[Tool] = Field([])
     tool_choice: Mode | Annotated[Tool | AllowedChoice, ByType] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

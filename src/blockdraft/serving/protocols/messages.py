@@ -21,7 +21,7 @@ from blockdraft.serving.protocols.conversation import (
     tool_call,
 )
 from blockdraft.serving.protocols.fields import Stops, stops
-from blockdraft.serving.protocols.validation import ByType, Fields, Items, Turns
+from blockdraft.serving.protocols.validation import ByType, Fields, Items, Toolbox, Turns
 from blockdraft.serving.reply import Json, Reply, Usage, named_event
 from blockdraft.serving.task import Task
 
@@ -117,7 +117,7 @@ class MessagesBody(Conversation):
     messages: Turns[Message]
     system: Items[Text] | str = ""
     stop_sequences: Stops = Field([])
-    tools: Items[Tool] = Field([])
+    tools: Toolbox[Tool] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingSettings | None = None
     output_config: OutputSettings = OutputSettings()

@@ -21,7 +21,7 @@ from blockdraft.serving.protocols.conversation import (
     tool_call,
 )
 from blockdraft.serving.protocols.fields import Length
-from blockdraft.serving.protocols.validation import ByType, Fields, Items, Turns
+from blockdraft.serving.protocols.validation import ByType, Fields, Items, Toolbox, Turns
 from blockdraft.serving.reply import Json, Reply, Usage, named_event
 from blockdraft.serving.task import Task
 
@@ -99,13 +99,13 @@ class Namespace(Fields):
     type: Literal["namespace"]
     name: str
     description: str | None = None
-    tools: Items[FunctionTool]
+    tools: Toolbox[FunctionTool]
 
 
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     mode: Mode = "auto"
-    tools: Items[FunctionTool]
+    tools: Toolbox[FunctionTool]
 
 
 class TextSettings(Fields):
@@ -124,7 +124,7 @@ class ResponsesBody(Conversation):
     input: Turns[Item] | str
     instructions: str | None = None
     max_output_tokens: Length | None = None
-    tools: Items[Annotated[FunctionTool | Namespace, ByType]] = Field([])
+    tools: Toolbox[Annotated[FunctionTool | Namespace, ByType]] = Field([])
     tool_choice: Mode | Annotated[FunctionTool | AllowedTools, ByType] = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()

@@ -13,6 +13,7 @@ T = TypeVar("T")
 # Describing every fault of a long list would take seconds and gigabytes.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Turns = Annotated[list[T], Field(fail_fast=True, min_length=1, max_length=4096)]
+Toolbox = Annotated[list[T], Field(fail_fast=True, max_length=1024)]
 ByType = Field(discriminator="type")
 
 _OTHER_MEMBER = ("string_type", "list_type", "dict_type", "int_type", "model_attributes_type")
