@@ -6,19 +6,14 @@ import threading
 from contextlib import closing, contextmanager
 from http.client import IncompleteRead
 
-import jsonschema_rs
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
 from pydantic import ValidationError
 from servers import eventually, fetch, metric, send, server_thread
 
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.serving.calls import call_schema, read_call
 from blockdraft.serving.guard import shape
 from blockdraft.serving.limits import Limits
-from blockdraft.serving.parsing import Parser, Span
 from blockdraft.serving.protocols.chat import ChatBody
 from blockdraft.serving.protocols.completions import CompletionBody, CompletionReply
 from blockdraft.serving.protocols.messages import MessagesBody
@@ -182,50 +177,5 @@ def test_a_long_wrong_list_is_one_fault(kind, body):
     assert caught.value.error_count() < 10
 
 
-def test_qwens_tagged_arguments_take_their_types_from_the_schema():
-    body = "<function=f><parameter=a>\n12\n</parameter>\n<parameter=b>\n12\n</parameter></function>"
-    tools = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}}
-    assert read_call(body, tools) == ("f", '{"a": "12", "b": 12}')
-
-
-def test_each_tool_keeps_its_own_definitions():
-    tools = {
-        name: {"$ref": "#/definitions/x", "definitions": {"x": {"const": name}}} for name in "fg"
-    }
-    valid = jsonschema_rs.validator_for(call_schema(tools)).is_valid
-    assert [valid({"name": "f", "arguments": value}) for value in "fg"] == [True, False]
-
-
 def test_brackets_inside_strings_are_not_structure():
     assert shape(rb'{"a": ["[[:[\"[[\\", {"b": "]]]"}]}') == (3, 5)
-
-
-REPLY = (
-    "\n<think>\nA < b.\n</think>\n\nLet me <look>. "
-    '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}'
-    '\n</tool_call>\n<tool_call>{"name": "g"}</tool_call> Done <tool_call>{"name'
-)
-
-
-@given(cuts=st.sets(st.integers(0, len(REPLY))) | st.just(set(range(len(REPLY)))))
-def test_parsing_does_not_depend_on_the_chunks(cuts):
-    parser, edges, merged = (
-        Parser(reasons=True, tools={"f": {}}),
-        [0, *sorted(cuts), len(REPLY)],
-        [],
-    )
-    chunks = [REPLY[edges[place] : edges[place + 1]] for place in range(len(edges) - 1)]
-    for span in [
-        *(span for chunk in chunks for span in parser.feed(chunk)),
-        *parser.feed("", last=True),
-    ]:
-        if merged and merged[-1].kind == span.kind != "call":
-            span = Span(span.kind, merged.pop().text + span.text)
-        merged.append(span)
-    assert merged == [
-        Span("reasoning", "A < b."),
-        Span("content", "Let me <look>."),
-        Span("call", '{"x": "\\u00e9"}', "f"),
-        Span("call", "{}", "g"),
-        Span("content", 'Done<tool_call>{"name'),
-    ]

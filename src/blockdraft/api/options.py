@@ -148,7 +148,8 @@ def _rules(model: Model, prompt: Sequence[int], given: dict[str, Any]) -> list[R
         rules.append(Bias(biases))
     if "json_schema" in given:
         require_extra("serve", "a JSON schema", "llguidance")
-        from blockdraft.text.grammar import JsonRule
+        from blockdraft.text.grammar import Grammar, vocabulary_of
 
-        rules.append(JsonRule(given["json_schema"], model.tokenizer, vocab_size, model.eos_tokens))
+        vocabulary = vocabulary_of(model.tokenizer, vocab_size, model.eos_tokens)
+        rules.append(Grammar.of_json(vocabulary, given["json_schema"]))
     return rules

@@ -6,7 +6,7 @@ plain decoding and needs to know nothing of trees.
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,6 +21,14 @@ class Rule(Protocol):
 
     def advance(self, token: int) -> None:
         """This token was chosen."""
+
+
+@runtime_checkable
+class Guide(Protocol):
+    """A rule that sometimes knows the next token, as a grammar does."""
+
+    def expected(self, guesses: Sequence[int]) -> int | None:
+        """The token that is all but sure to follow, should these tokens be chosen next."""
 
 
 class Bias:

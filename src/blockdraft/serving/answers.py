@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from blockdraft.api.generation import Chunk, Completion
 from blockdraft.api.loading import Model
 from blockdraft.engine.request import Request
-from blockdraft.serving.stopgap import AnswerFormat, Parser, Span
 from blockdraft.serving.task import Task
+from blockdraft.serving.tools import AnswerFormat, Parser, Span
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from blockdraft.engine.sampling import random_seed
 from blockdraft.errors import ContextLengthError
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.limits import Limits
-from blockdraft.serving.stopgap import Tools
+from blockdraft.serving.tools import Tools
 from blockdraft.text.tokenizer import Prompt
 
 _FEWEST_PER_TOOL = 6  # Tokens that a definition takes, or a call with its result.

@@ -77,23 +77,34 @@ def _marked(messages: Messages) -> tuple[Messages, list[str]]:
     return [*map(marked, messages)], owners
 
 
+def lists_tools(template: ChatTemplate) -> bool:
+    return _with_tools_listed(template, [], {"tools": []}) is not None
+
+
 def _offer_tools(
     template: ChatTemplate, messages: Messages, variables: Variables
 ) -> tuple[Messages, Variables]:
     """The template lists the tools if it can. Otherwise the system message does."""
-    tools, mark = variables["tools"], _MARK.format(0)
     system = [message for message in messages[:1] if message["role"] == "system"]
-    sample = [*system, {"role": "user", "content": "?"}]
+    if listed := _with_tools_listed(template, system, variables):
+        return messages, listed
+    listing = _TOOL_INSTRUCTIONS.format("\n".join(map(_json, variables["tools"])))
+    first = _joined([*system, {"role": "system", "content": listing}])
+    return [*first, *messages[len(system) :]], {**variables, "tools": None}
+
+
+def _with_tools_listed(
+    template: ChatTemplate, system: Messages, variables: Variables
+) -> Variables | None:
+    tools, mark = variables["tools"], _MARK.format(0)
     *completed, probe = map(_completed, [*tools, {"name": mark}])
-    variables = {**variables, "tools": None}
+    sample, others = [*system, {"role": "user", "content": "?"}], {**variables, "tools": None}
     # SmolLM3's first template, which is still in GGUF files, has another name for them.
     for name, offered in itertools.product(("tools", "xml_tools"), (tools, completed)):
         with suppress(BlockdraftError):
-            if mark in template.render(sample, {**variables, name: [*offered, probe]}):
-                return messages, {**variables, name: offered}
-    listing = _TOOL_INSTRUCTIONS.format("\n".join(map(_json, tools)))
-    first = _joined([*system, {"role": "system", "content": listing}])
-    return [*first, *messages[len(system) :]], variables
+            if mark in template.render(sample, {**others, name: [*offered, probe]}):
+                return {**others, name: offered}
+    return None
 
 
 def _completed(tool: Mapping[str, Any]) -> Mapping[str, Any]:

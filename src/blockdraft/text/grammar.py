@@ -1,52 +1,107 @@
-"""Keeping the output within a JSON schema, through llguidance."""
+"""Keeping the output within a grammar or a JSON schema, through llguidance."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import llguidance
 import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from blockdraft.arrays import Floats
-from blockdraft.errors import BlockdraftError, first_line
+from blockdraft.errors import BlockdraftError
+from blockdraft.text.schema import Node, Schema, refuse_schema
 from blockdraft.text.tokenizer import Tokenizer
 
 # Free whitespace lets a weak model pad for ever.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+TIDY_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_TEXT = b"\xff<>"  # How llguidance is told that a token matches nothing.
 
 
-@lru_cache(maxsize=4)
-def _vocabulary(tokenizer: Tokenizer, size: int, eos: frozenset[int]) -> llguidance.LLTokenizer:
-    try:
-        return llguidance.LLTokenizer(tokenizer.inner.to_str(), size, sorted(eos) or None)
-    except ValueError as error:
-        raise BlockdraftError(
-            f"this model's tokenizer cannot follow a schema ({first_line(error)}); drop the schema"
-        ) from error
+class Vocabulary:
+    """Every token but an end token counts as its text, so a grammar can spell `<tool_call>`."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: frozenset[int]) -> None:
+        if not (ends := sorted(token for token in eos if token < size)):
+            raise BlockdraftError("a model without an end token cannot follow a schema; drop it")
+        self._tokenizer, self.size, self.ends, self.eos_token_id = tokenizer, size, ends, ends[0]
+        self.tokens = [tokenizer.token_bytes(token) or _NO_TEXT for token in range(size)]
+        for token in ends:
+            self.tokens[token] = _NO_TEXT
+        self._single = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
+        self.inner = LLTokenizer(TokenizerWrapper(self), size, ends)
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokenise text that follows other text, so with no space put before it."""
+        for lead in ("", "\n"):
+            tokens = self._tokenizer.encode_text(lead + data.decode(errors="replace"))
+            tokens = tokens[len(self._tokenizer.encode_text(lead)) :]
+            if b"".join(self.tokens[token] for token in tokens if token < self.size) == data:
+                return tokens
+        return [self._single[byte] for byte in data if byte in self._single]
 
 
-class JsonRule:
-    def __init__(
-        self, schema: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int]
-    ) -> None:
-        try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), _STYLE)  # type: ignore[arg-type]
-        except (TypeError, ValueError) as error:
-            raise BlockdraftError(f"the JSON schema is unusable ({first_line(error)})") from error
-        vocabulary = _vocabulary(tokenizer, vocab_size, eos)
-        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
-        self._check()
+vocabulary_of = lru_cache(maxsize=2)(Vocabulary)
+
+
+@lru_cache(maxsize=16)  # An agent sends the same tools with every turn.
+def _compiled(vocabulary: Vocabulary, lark: str) -> LLMatcher:
+    return _checked(LLMatcher(vocabulary.inner, LLMatcher.grammar_from_lark(lark), log_level=0))
+
+
+def _checked(matcher: LLMatcher) -> LLMatcher:
+    if matcher.is_error():
+        refuse_schema(matcher.get_error().partition("\n")[0][:200])
+    return matcher
+
+
+def json_rule(schema: Node, style: Mapping[str, Any] = TIDY_JSON) -> str:
+    """The right side of a Lark rule."""
+    return f"%json {json.dumps(schema | {'x-guidance': style})}"
+
+
+class Grammar:
+    """A rule for one answer, from a grammar in llguidance's dialect of Lark.
+
+    `usual` is a narrower grammar, of how the model tends to write. What it forces is only guessed.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, lark: str, usual: str | None = None) -> None:
+        self._vocabulary = vocabulary
+        self._matcher = _compiled(vocabulary, lark).deep_copy()
+        self._usual = _compiled(vocabulary, usual).deep_copy() if usual else self._matcher
+        self.broken = False  # By a token that it does not allow.
+
+    @classmethod
+    def of_json(cls, vocabulary: Vocabulary, given: Mapping[str, Any], lead: str = "") -> "Grammar":
+        schema = Schema(given)
+        return cls(
+            vocabulary, f"start: {lead} value\nvalue: {json_rule(schema.standalone(schema.root))}"
+        )
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _checked(self._matcher)
+        return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
 
     def adjust(self, logits: Floats) -> None:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        logits[np.unpackbits(mask, count=len(logits), bitorder="little") == 0] = -np.inf
+        np.putmask(logits, ~self.allowed(), -np.inf)
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        if self._usual is not self._matcher and not self._usual.try_consume_tokens([token]):
+            self._usual = self._matcher
+        self.broken |= not self._matcher.try_consume_tokens([token])
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0][:200]
-            raise BlockdraftError(f"the JSON schema is unusable ({cause}); mend or simplify it")
+    def expected(self, guesses: Sequence[int]) -> int | None:
+        consumed = self._usual.try_consume_tokens(list(guesses)) if guesses else 0
+        forced = self._usual.compute_ff_tokens() if consumed == len(guesses) else []
+        if consumed:
+            self._usual.rollback(consumed)
+        return forced[0] if forced else None

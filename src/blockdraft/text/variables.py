@@ -27,9 +27,9 @@ def template_variables(
         raise BlockdraftError(f"{subject} need a chat template; drop them")
 
     has_switch = "enable_thinking" in source
-    thinking = variables.get("enable_thinking") if thinking is None else thinking
     if thinking is not None and not has_switch and (thinking or "think" in source):
         raise BlockdraftError("thinking needs a chat template that can switch it; drop it")
+    thinking = variables.get("enable_thinking") if thinking is None else thinking
     if reasoning_effort == "none" and thinking:
         raise BlockdraftError("reasoning_effort is none, but thinking is on; drop one")
     if reasoning_effort:

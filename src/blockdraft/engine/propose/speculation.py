@@ -15,9 +15,11 @@ from blockdraft.engine.propose.guesses import add_drafted, add_noise, matched_gu
 from blockdraft.engine.propose.lookup import Gram, Lookup, extended
 from blockdraft.engine.protocols import Draft, Drafter, Features
 from blockdraft.engine.request import Job
+from blockdraft.engine.rules import Guide
 from blockdraft.engine.tree import Source, Tree
 
 _PROBABILITY = attrgetter("probability")
+_EXPECTED_PROBABILITY = 0.99  # Of a token that a grammar expects.
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +59,7 @@ class TreeProposer(DraftingProposer):
         self._beside_prompts = False
         self._ties = itertools.count()
         self._lookups: dict[Job, Lookup] = {}
+        self._guides: dict[Job, Guide | None] = {}
         self._roots: dict[Job, _Node] = {}
         self._drafts: dict[Job, Draft] = {}
         # What the budget is told once the pass has run.
@@ -67,12 +70,14 @@ class TreeProposer(DraftingProposer):
         if not self._lookups:  # Beside other jobs, one more text changes little.
             self.budget.reconsider()
         self._lookups[job] = Lookup()
+        self._guides[job] = next((x for x in job.request.rules if isinstance(x, Guide)), None)
         if self._uses_lookup:
             self._lookups[job].extend(job.tokens)
 
     def close(self, job: Job) -> None:
         super().close(job)
         self._lookups.pop(job, None)
+        self._guides.pop(job, None)
         self._roots.pop(job, None)
         self._drafts.pop(job, None)
 
@@ -102,9 +107,10 @@ class TreeProposer(DraftingProposer):
             self._lookups[job].extend(tokens)
         node = self._roots.pop(job, None)
         for token in tokens:
-            if node is None or node.model is None:
+            if node is None:
                 break
-            node.model.learn(node.guesses, token)
+            if node.model:
+                node.model.learn(node.guesses, token)
             node = node.children.get(token)
 
     def observe_cost(self, rows: int, seconds: float) -> None:
@@ -139,6 +145,12 @@ class TreeProposer(DraftingProposer):
     def _expand(self, node: _Node, frontier: _Frontier) -> None:
         job, depth = node.job, len(node.path) - 1
         if depth >= job.max_depth:
+            return
+        if (guide := self._guides.get(job)) and (
+            token := guide.expected(node.path[1:])
+        ) is not None:
+            sure = node.probability * _EXPECTED_PROBABILITY
+            heappush(frontier, (-sure, next(self._ties), node, Guess(token, "grammar")))
             return
         sampling, position = job.request.sampling, len(job.tokens) + depth
         lookup = self._lookups[job]

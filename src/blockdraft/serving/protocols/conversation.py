@@ -10,8 +10,8 @@ from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocols.fields import Body
 from blockdraft.serving.protocols.validation import Fields
 from blockdraft.serving.reply import Json
-from blockdraft.serving.stopgap import Tools
 from blockdraft.serving.task import Task
+from blockdraft.serving.tools import Tools
 
 Mode = Literal["none", "auto", "required"]
 

@@ -1,0 +1,155 @@
+"""How each family of models marks its thoughts and writes its tool calls.
+
+A format is data. Both the grammar that constrains a call and the parser that reads it follow it.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+GAP = r"[ \t\r\n]{0,32}"  # Bounded, so that a weak model cannot pad for ever.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Fixed text: as the model was taught it, and a pattern for what is also accepted."""
+
+    usual: str = ""
+    pattern: str = ""  # In the syntax that Python's and Rust's regular expressions share.
+
+    def __add__(self, other: "Piece") -> "Piece":
+        return Piece(self.usual + other.usual, self.pattern + other.pattern)
+
+
+def escaped(text: str) -> str:
+    return re.sub(r"[^\w\x80-\U0010ffff]", lambda match: rf"\x{ord(match[0]):02x}", text)
+
+
+def exact(usual: str, *others: str) -> Piece:
+    return Piece(usual, f"(?:{'|'.join(map(escaped, (usual, *others)))})")
+
+
+def spaced(usual: str) -> Piece:
+    """With any white space before each word or punctuation mark, and after a final space."""
+    words = re.findall(r"[{}\[\],:]|[^\s{}\[\],:]+|\s$", usual)
+    return Piece(usual, "".join(GAP + escaped(word.strip()) for word in words))
+
+
+def optional(pattern: str) -> Piece:
+    return Piece("", f"(?:{pattern})?")
+
+
+class Thoughts(NamedTuple):
+    opener: str
+    closer: str
+
+
+class CallFormat(NamedTuple):
+    openers: tuple[str, ...]  # Every call begins with one of these,
+    before_name: Piece  # which is part of this.
+    after_name: Piece
+    after_arguments: Piece
+    between: Piece | None = None  # From one call's arguments to the next name, if they are a list.
+    arguments: Literal["json", "tags", "gemma"] = "json"
+    first_openers: tuple[str, ...] = ()  # These count only at the very start of an answer.
+    parallel: bool = True
+    compact: bool = False  # Whether its JSON usually has no spaces.
+    ignored: tuple[str, ...] = ()  # Markup around content.
+    before_content: str = ""
+    before_part: Piece = Piece()  # What may come between a thought or a call and the next part.
+
+
+_NAME = spaced('{"name": ') + exact('"')
+_ARGUMENTS = exact('"') + spaced(", ") + exact('"arguments"', '"parameters"') + spaced(": ")
+_ID = "[a-zA-Z0-9]{1,32}"
+
+
+def _json_list(opener: str) -> CallFormat:
+    end = optional(spaced(', "id": ').pattern + f'"{_ID}"') + spaced("}")
+    first = exact(opener) + spaced("[") + _NAME
+    return CallFormat((opener,), first, _ARGUMENTS, end + spaced("]"), end + spaced(", ") + _NAME)
+
+
+HERMES = CallFormat(  # Also Qwen 2.5 and 3, SmolLM3 and Granite 4.
+    ("<tool_call>",),
+    exact("<tool_call>") + spaced("\n") + _NAME,
+    _ARGUMENTS,
+    spaced("}\n</tool_call>"),
+)
+QWEN_TAGS = CallFormat(
+    ("<tool_call>",),
+    exact("<tool_call>") + spaced("\n<function="),
+    exact(">"),
+    spaced("\n</tool_call>"),
+    arguments="tags",
+)
+GRANITE_3, MISTRAL_LIST = _json_list("<|tool_call|>"), _json_list("[TOOL_CALLS]")
+MISTRAL = CallFormat(
+    ("[TOOL_CALLS]",),
+    exact("[TOOL_CALLS]"),
+    optional(escaped("[CALL_ID]") + _ID) + exact("[ARGS]"),
+    Piece(),
+)
+_BARE = ('{"name"', '{"type": "function", "name"')
+LLAMA_3 = CallFormat(
+    ("<|python_tag|>",),
+    optional(escaped("<|python_tag|>")) + exact(*_BARE) + spaced(": ") + exact('"'),
+    exact('"') + spaced(", ") + exact('"parameters"', '"arguments"') + spaced(": "),
+    spaced("}"),
+    first_openers=_BARE,
+    parallel=False,
+)
+GEMMA_4 = CallFormat(
+    ("<|tool_call>",),
+    exact("<|tool_call>call:"),
+    Piece(),
+    spaced("<tool_call|>"),
+    arguments="gemma",
+    compact=True,
+)
+_CHANNELS, _TURN = ("<|channel|>commentary", "<|channel|>analysis"), "<|start|>assistant"
+_RECIPIENTS = tuple(f"{header} to=functions." for header in (*_CHANNELS, _TURN, ""))
+_FINAL = "<|channel|>final<|message|>"
+HARMONY = CallFormat(  # gpt-oss. The recipient comes before or after the channel.
+    _RECIPIENTS[:-1],
+    exact(*_RECIPIENTS),
+    optional(exact(*_CHANNELS).pattern)
+    + exact(" <|constrain|>json", "<|constrain|>json", " <|constrain|> json", " json", " code", "")
+    + exact("<|message|>"),
+    Piece(),
+    first_openers=_RECIPIENTS[-1:],
+    parallel=False,
+    compact=True,
+    ignored=(
+        *(_TURN, "<|end|>", _FINAL, "<|channel|>commentary<|message|>"),
+        "<|channel|>final <|constrain|>json<|message|>",
+    ),
+    before_content=_FINAL,
+    before_part=optional(escaped(_TURN)),
+)
+
+# By the first of these that a chat template's source holds.
+_CALL_FORMATS = {
+    "<|channel|>": HARMONY,
+    "<|tool_call>": GEMMA_4,
+    "<parameter=": QWEN_TAGS,
+    "<tool_call>": HERMES,
+    "<|tool_call|>": GRANITE_3,
+    "[ARGS]": MISTRAL,
+    "[TOOL_CALLS]": MISTRAL_LIST,
+    '"parameters": dictionary': LLAMA_3,
+}
+_THOUGHTS = {
+    "<|channel|>": Thoughts("<|channel|>analysis<|message|>", "<|end|>"),
+    "<|channel>": Thoughts("<|channel>thought", "<channel|>"),
+    "[THINK]": Thoughts("[THINK]", "[/THINK]"),
+    "think>": Thoughts("<think>", "</think>"),
+}
+
+
+def call_format(template_source: str) -> CallFormat | None:
+    return next((form for sign, form in _CALL_FORMATS.items() if sign in template_source), None)
+
+
+def thoughts_format(template_source: str) -> Thoughts | None:
+    return next((form for sign, form in _THOUGHTS.items() if sign in template_source), None)

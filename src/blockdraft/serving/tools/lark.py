@@ -1,0 +1,230 @@
+"""The grammar of a call to any of a request's tools, in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from blockdraft.serving.tools.arguments import END_OF_VALUE, GEMMA_QUOTE, PYTHON_WORDS
+from blockdraft.serving.tools.formats import GAP, CallFormat, Piece, escaped, exact, spaced
+from blockdraft.serving.tools.functions import Function, Members, members
+from blockdraft.text.grammar import TIDY_JSON, json_rule
+from blockdraft.text.schema import Node, refuse_schema
+
+_MOST_TRACKED = 63  # A rule's parameter has a bit for each member that has been written.
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+_BARE_NAME = r"[^\s<>:{}\[\],\x22]{1,100}"
+_LOOSE_JSON = {"whitespace_pattern": GAP.replace("{0,", "{1,")}
+
+
+def lead(form: CallFormat) -> str:
+    """What may come before a part of an answer that is not its first."""
+    return rf"/[ \n]{{0,4}}{form.before_part.pattern}/?"
+
+
+def call_grammar(
+    form: CallFormat, functions: Sequence[Function], *, parallel: bool, usual: bool
+) -> str:
+    """Rules that define `calls`: one call, or one list of them.
+
+    With `usual`, they allow only the spacing and the words that the model was taught.
+    """
+    lark = _Lark(form, usual)
+    arguments = [_Arguments(lark, function).rule() for function in functions]
+
+    def any_call(before: Piece) -> str:
+        heads = [before + exact(each.written_name) + form.after_name for each in functions]
+        calls = (f"{lark.text(head)} {rule}" for head, rule in zip(heads, arguments, strict=True))
+        return lark.rule(" | ".join(calls))
+
+    more = f"{any_call(form.between)}*" if form.between and parallel else ""
+    calls = f"{any_call(form.before_name)} {more} {lark.text(form.after_arguments)}"
+    return "\n".join([f"calls: {calls}", *lark.lines])
+
+
+class _Lark:
+    def __init__(self, form: CallFormat, usual: bool) -> None:
+        self.form, self.usual = form, usual
+        self.lines: list[str] = []
+        self._names = 0
+
+    def name(self) -> str:
+        self._names += 1
+        return f"r{self._names}"
+
+    def rule(self, body: str, options: str = "", name: str = "") -> str:
+        name = name or self.name()
+        self.lines.append(f"{name}{options}: {body}")
+        return name
+
+    def text(self, piece: Piece) -> str:
+        pattern = escaped(piece.usual) if self.usual else piece.pattern
+        return f"/{pattern}/" if pattern else ""
+
+    def terminal(self, *parts: str) -> str:
+        return self.rule(" ".join(parts), name=self.name().upper())
+
+    def punctuation(self, mark: str) -> str:
+        usual = mark + " " * (mark in ",:" and not self.form.compact)
+        return self.text(
+            Piece(usual, GAP * (mark not in "{[") + escaped(mark) + GAP * (mark not in "}]"))
+        )
+
+    def until(self, end: str) -> str:
+        return self.rule(f"/(?s:.*){escaped(end)}/", "[lazy]")
+
+    def any_order(self, items: Sequence[str], required: int, further: str, separator: str) -> str:
+        """Each item at most once, and the first `required` of them for sure.
+
+        A fixed order would make a model that begins with a later member lose the earlier ones.
+        """
+        if not items:
+            return f"({further} ({separator} {further})*)?" if further else ""
+        if required > _MOST_TRACKED:
+            refuse_schema(f"it has over {_MOST_TRACKED} required parameters")
+        one, rest, tracked = self.name(), self.name(), items[:_MOST_TRACKED]
+        options = [f"{x} {rest}::set_bit({n}) %if bit_clear({n})" for n, x in enumerate(tracked)]
+        untracked = [f"{item} {rest}::_" for item in (*items[_MOST_TRACKED:], further) if item]
+        done = f"%if is_ones([0:{required}])" if required else ""
+        room = "" if untracked else f"%if not(is_ones([0:{len(tracked)}]))"
+        self.rule(" | ".join(options + untracked), "::_", one)
+        self.rule(f'"" {done} | {separator} {one}::_ {room}', "::_", rest)
+        return self.rule(f"{one}::0x0" if required else f'{one}::0x0 | ""')
+
+
+class _Arguments:
+    """Writes the rules for one function's arguments."""
+
+    def __init__(self, lark: _Lark, function: Function) -> None:
+        self._lark, self._function = lark, function
+        self._kind = lark.form.arguments
+        self._values: dict[str, str] = {}  # By schema, which ends the recursion of recursive ones.
+
+    def rule(self) -> str:
+        if not (signatures := self._function.signatures):
+            refuse_schema(f"the parameters of {self._function.name!r:.60} are not an object")
+        if self._kind == "json":
+            return self._value({"anyOf": [node | {"type": "object"} for node in signatures]})
+        write = self._tags if self._kind == "tags" else self._gemma_object
+        return self._lark.rule(" | ".join(map(write, signatures)))
+
+    def _value(self, node: Node) -> str:
+        if (key := json.dumps(node)) not in self._values:
+            name = self._values[key] = self._lark.name()
+            write = self._gemma_value if self._kind == "gemma" else self._json_value
+            self._lark.rule(write(node), name=name)
+        return self._values[key]
+
+    def _json_value(self, node: Node) -> str:
+        """Plain objects and arrays are spelt out here, so that members may come in any order."""
+        branches = [*self._function.schema.branches(node)]
+        others = [branch for branch in branches if branch != {"type": "null"}]
+        only, null = others[0] if len(others) == 1 else {}, ' | "null"' * (others != branches)
+        if _is_plain_array(only):
+            return self._brackets(only["items"]) + null
+        is_plain = only.get("type") == "object" and only.keys() <= _PLAIN_OBJECT
+        if (
+            is_plain
+            and (listed := members(only)).further is None
+            and len(listed.named) <= _MOST_TRACKED
+        ):
+            return self._braces(listed) + null
+        return self._json(node)
+
+    def _gemma_value(self, node: Node) -> str:
+        """Gemma 4 writes JSON with bare names and its own quotes. JSON itself is read too."""
+        lark, value = self._lark, self._function.value(node)
+        options = [lark.text(exact(GEMMA_QUOTE + word + GEMMA_QUOTE)) for word in value.words]
+        if value.any_text:
+            options = [f"{lark.text(exact(GEMMA_QUOTE))} {lark.until(GEMMA_QUOTE)}"]
+        for branch in value.others:
+            array: Node = {"items": {}} | branch
+            if branch["type"] == "object" and "const" not in branch:
+                options.append(self._gemma_object(branch))
+            elif _is_plain_array(array, self._function.strict):
+                options.append(self._brackets(array["items"]))
+            else:
+                options.append(self._json(branch))
+        return " | ".join(options)
+
+    def _gemma_object(self, node: Node) -> str:
+        is_plain = node.keys() <= _PLAIN_OBJECT or not self._function.strict
+        return self._braces(members(node)) if is_plain else self._json(node)
+
+    def _tags(self, node: Node) -> str:
+        """Qwen's `<parameter=NAME>`. Each value's end takes the next tag's `<` with it."""
+        lark = self._lark
+        if self._function.strict and (keys := node.keys() - _PLAIN_OBJECT):
+            refuse_schema(f"this model's calls cannot be held to {min(keys)!r:.40}")
+        newline = exact("\n", "")
+        opened, closed = lark.text(newline), lark.text(newline + exact(END_OF_VALUE))
+
+        def item(key: str, node: Node) -> str:
+            value, tag = self._function.value(node), lark.terminal('"parameter="', key, '">"')
+            if value.any_text:
+                return f"{tag} {lark.until(END_OF_VALUE)}"
+            spelt = [word for word, (_, kind) in PYTHON_WORDS.items() if kind in value.other_types]
+            words = "|".join(map(escaped, value.words + spelt))
+            options = [lark.terminal(opened, f"/{words}/", closed)] if value.words or spelt else []
+            if value.others:
+                options.append(f"{opened} {self._value({'anyOf': value.others})} {closed}")
+            return f"{tag} {lark.rule(' | '.join(options))}"
+
+        start = lark.text(spaced("\n<"))
+        return f'{start} {self._members(members(node), _tag_name, item, "")} "/function>"'
+
+    def _braces(self, listed: Members) -> str:
+        lark = self._lark
+        start, colon, comma, end = map(lark.punctuation, "{:,}")
+
+        def item(key: str, node: Node) -> str:
+            return f"{lark.terminal(key, colon)} {self._value(node)}"
+
+        spell = _gemma_name if self._kind == "gemma" else _quoted
+        return f"{start} {self._members(listed, spell, item, comma)} {end}"
+
+    def _brackets(self, items: Node) -> str:
+        (start, comma, end), item = map(self._lark.punctuation, "[,]"), self._value(items)
+        return f"{start} ({item} ({comma} {item})*)? {end}"
+
+    def _members(
+        self,
+        listed: Members,
+        spell: Callable[[str], str],
+        item: Callable[[str, Node], str],
+        separator: str,
+    ) -> str:
+        """`item` is given a member's name as a terminal, and its schema."""
+        names = [escaped(spell(name)) for name in listed.named]
+        items = [*map(item, (f"/{name}/" for name in names), listed.named.values())]
+        further = ""
+        if listed.further is not None:
+            taken = f" & ~/{'|'.join(names)}/" if names else ""
+            further = item(f"(/{_BARE_NAME}/{taken})", listed.further)
+        return self._lark.any_order(items, len(listed.required), further, separator)
+
+    def _json(self, node: Node) -> str:
+        lark = self._lark
+        usual = {"whitespace_flexible": False} if lark.form.compact else TIDY_JSON
+        style: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
+        style |= (usual if lark.usual else _LOOSE_JSON) | {"lenient": not self._function.strict}
+        return lark.rule(json_rule(self._function.schema.standalone(node), style))
+
+
+def _is_plain_array(node: Node, exactly: bool = True) -> bool:
+    is_array = node.get("type") == "array" and isinstance(node.get("items"), dict)
+    return is_array and (len(node) == 2 or not exactly)
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _gemma_name(name: str) -> str:
+    return name if re.fullmatch(_BARE_NAME, name) else _quoted(name)
+
+
+def _tag_name(name: str) -> str:
+    if ">" in name:
+        refuse_schema(f"this model cannot write the name {name!r:.60}")
+    return name

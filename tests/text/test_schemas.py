@@ -1,0 +1,105 @@
+"""JSON schemas as libraries write them, and past the limits."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+from vocabularies import llama_2
+
+from blockdraft import LLM, BlockdraftError
+from blockdraft.serving.tools import AnswerFormat, Tools
+from blockdraft.text.grammar import Grammar, Vocabulary
+from blockdraft.text.tokenizer import Tokenizer
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+
+
+class Home(pydantic.BaseModel, extra="forbid"):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    tags: set[str]
+    path: Path
+    format: bool  # Members may have the names of keywords.
+    title: bool
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return LLM(folder, "lookup", threads=1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pydantics_schemas_give_valid_objects(llm, model, seed):
+    endings = dict.fromkeys(model.tokenizer.encode_text('"]}'), 9)
+    options = {"temperature": 1, "seed": seed, "logit_bias": endings, "max_tokens": 400}
+    Home.model_validate_json(
+        llm.generate("Hi", json_schema=Home.model_json_schema(), **options).text
+    )
+
+
+@pytest.mark.parametrize(
+    ("pointer", "rest"),
+    [
+        ("#/definitions/a~1b%20c", {"definitions": {"a/b c": {"const": 7}}}),
+        ("#/x/1", {"x": [{}, {"const": 7}]}),
+        ("#seven", {"$defs": {"a": {"$anchor": "seven", "const": 7}}}),
+        ("Seven", {"$defs": {"a": {"$id": "Seven", "const": 7}}}),
+    ],
+)
+def test_references(llm, pointer, rest):
+    assert llm.generate("Hi", json_schema={"$ref": pointer} | rest).text == "7"
+
+
+def chain(length, link=lambda reference: reference, last=None):
+    links = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): last or {"const": 7}}}
+
+
+def nested(depth):
+    return json.loads('{"items":' * depth + "{}" + "}" * depth)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (chain(3000), "levels deep"),
+        (chain(1600, lambda reference: {"properties": {"a": reference}}), "levels deep"),
+        (chain(3000, last={"$ref": "#"}), "levels deep"),
+        (nested(40), "nested"),
+        (nested(900), "unusable"),
+        ({"description": "x" * 300_000}, "bytes"),
+        ({"properties": {str(n): {} for n in range(20_000)}}, "1,000 members"),
+        ({"patternProperties": {f"^{n}$": {} for n in range(40)}}, "32 members"),
+        ({"$ref": "#/nowhere"}, "not in it"),
+        ({"$ref": "other.json"}, "not in it"),
+        ({"properties": {"a": 5}}, "where a schema should"),
+        ({"const": float("nan")}, "unusable"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_schema_past_the_limits_is_refused_for_tools_too(llm, model, schema, cause):
+    with pytest.raises(BlockdraftError, match=cause):
+        llm.generate("Hi", json_schema=schema)
+    with pytest.raises(BlockdraftError, match=cause):
+        AnswerFormat(model, Tools({"f": schema}))
+
+
+def test_a_schema_at_the_limit_works(llm):
+    assert llm.generate("Hi", json_schema=chain(255)).text == "7"
+
+
+def test_forced_text_gets_no_space_before_it_from_sentencepiece():
+    tokenizer = Tokenizer.adopt(llama_2())
+    vocabulary = Vocabulary(tokenizer, tokenizer.inner.get_vocab_size(), tokenizer.eos_tokens)
+    grammar, tokens = Grammar.of_json(vocabulary, {"const": {"the width": "天"}}), []
+    while not grammar.complete:
+        tokens.append(int(grammar.allowed().argmax()))
+        grammar.advance(tokens[-1])
+    assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == '{"the width": "天"}'
