@@ -435,6 +435,28 @@ def test_any_schema_gives_a_grammar_or_one_line(name):
     assert 50 < refusals < 250
 
 
+def test_a_definition_that_is_used_very_often_is_refused():
+    uses = {f"p{n}": {"$ref": "#/$defs/big", "minimum": n} for n in range(60)}
+    schema = of(**uses) | {"$defs": {"big": {"enum": [*range(20_000)]}}}
+    with pytest.raises(BlockdraftError, match="too large"):
+        answer_format("hermes", {"f": schema}, strict=frozenset("f"))
+
+
+@pytest.mark.parametrize(("count", "width"), [(513, 0), (11, 1000)])
+def test_too_many_tools_are_refused(count, width):
+    schema = of(**{f"p{number}": TEXT for number in range(width)})
+    with pytest.raises(BlockdraftError, match="offer fewer"):
+        answer_format("hermes", {f"f{number}": schema for number in range(count)})
+
+
+def test_a_template_that_lists_no_tools_gets_hermes_calls():
+    tokenizer = Tokenizer.adopt(tiny.tokenizer("[TOOL_CALLS]{{ messages }}"))
+    target = SimpleNamespace(vocab_size=tiny.VOCAB)
+    model = SimpleNamespace(tokenizer=tokenizer, target=target, eos_tokens=tokenizer.eos_tokens)
+    assert "<tool_call>" in tokenizer.decode(tokenizer.encode("Hi", tools=[{"name": "get"}]))
+    assert AnswerFormat(model, Tools(SCHEMAS)).parser([]).feed(HERMES)[0] == ("call", "get")
+
+
 def test_a_format_that_is_unknown_works_only_when_forced():
     with pytest.raises(BlockdraftError, match="tool_choice"):
         answer_format("<call>")

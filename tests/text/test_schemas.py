@@ -76,6 +76,7 @@ def nested(depth):
         (nested(900), "unusable"),
         ({"description": "x" * 300_000}, "bytes"),
         ({"properties": {str(n): {} for n in range(20_000)}}, "1,000 members"),
+        ({"anyOf": [{"anyOf": [{}] * 900}] * 6}, "5,000 parts"),
         ({"patternProperties": {f"^{n}$": {} for n in range(40)}}, "32 members"),
         ({"$ref": "#/nowhere"}, "not in it"),
         ({"$ref": "other.json"}, "not in it"),

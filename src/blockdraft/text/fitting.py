@@ -99,7 +99,7 @@ def _with_tools_listed(
     tools, mark = variables["tools"], _MARK.format(0)
     *completed, probe = map(_completed, [*tools, {"name": mark}])
     sample, others = [*system, {"role": "user", "content": "?"}], {**variables, "tools": None}
-    # SmolLM3's first template, which is still in GGUF files, has another name for them.
+    # SmolLM3's templates have a name of their own for them, and not all of them take both.
     for name, offered in itertools.product(("tools", "xml_tools"), (tools, completed)):
         with suppress(BlockdraftError):
             if mark in template.render(sample, {**others, name: [*offered, probe]}):

@@ -14,6 +14,7 @@ from blockdraft.errors import BlockdraftError, first_line
 Node = dict[str, Any]
 
 MAX_BYTES = 256 << 10
+MAX_PARTS = 5000  # Schemas inside it, such as one for each property.
 MAX_NESTING = 32  # Of schemas written inside each other.
 MAX_DEPTH = 256  # The same, counted on through references.
 MAX_MEMBERS = 1000  # Of an object, or of any list but an enum.
@@ -53,7 +54,7 @@ class Schema:
         if too_large:
             refuse_schema(f"it has over {MAX_BYTES:,} bytes")
         self._named = {name: node for node in objects for name in _names(node)}
-        self.shape_only = shape_only
+        self.shape_only, self.parts = shape_only, 0
         self._numbers, self._targets = {id(self._given): 0}, [self._given]
         self._tagged: list[tuple[Node, str]] = []
         self._definitions: list[Node] = []
@@ -104,6 +105,9 @@ class Schema:
             yield from self.branches(_merged(rest, option), seen)
 
     def _prepared(self, given: Any, level: int) -> Node:
+        self.parts += 1
+        if self.parts > MAX_PARTS:
+            refuse_schema(f"it has over {MAX_PARTS:,} parts")
         if isinstance(given, bool):
             return {} if given else {"enum": []}
         if not isinstance(given, dict):

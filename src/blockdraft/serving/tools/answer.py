@@ -29,12 +29,14 @@ class AnswerFormat:
         self._tokenizer = tokenizer = model.tokenizer
         template = tokenizer.tool_template if tools.schemas else tokenizer.template
         source = template.source if template else ""
-        self._thoughts, known = thoughts_format(source), call_format(source)
-        if tools.schemas and not (known or tools.required) and template and lists_tools(template):
+        self._thoughts, form = thoughts_format(source), call_format(source)
+        if tools.schemas and not (template and lists_tools(template)):
+            form = HERMES  # The system message then lists them, and asks for this.
+        if tools.schemas and not (form or tools.required):
             raise BlockdraftError(
                 "blockdraft cannot read this model's tool calls; force one with tool_choice"
             )
-        form = known or HERMES  # Which the system message asks for, if the template lists no tools.
+        form = form or HERMES
         self._grammars = None
         if tools.schemas or json_schema is not None:
             vocabulary = vocabulary_of(tokenizer, model.target.vocab_size, model.eos_tokens)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.schema import Node, Schema
+from blockdraft.text.schema import MAX_PARTS, Node, Schema
 
 MAX_TOOLS = 512
 _NO_PARAMETERS: Node = {"type": "object", "properties": {}}
@@ -87,16 +87,19 @@ class Tools:
     parallel: bool = True
 
     def functions(self) -> list[Function]:
-        if len(self.schemas) > MAX_TOOLS:
-            raise BlockdraftError(f"there are over {MAX_TOOLS} tools; offer fewer")
-        functions = []
-        for name, schema in self.schemas.items():
+        functions, parts = [], 0
+        for name, given in self.schemas.items():
             try:
-                functions.append(
-                    Function(name, Schema(schema or _NO_PARAMETERS), name in self.strict)
-                )
+                schema = Schema(given or _NO_PARAMETERS)
             except BlockdraftError as error:
                 raise BlockdraftError(f"tool {name!r:.80}: {error}") from error
+            functions.append(Function(name, schema, name in self.strict))
+            parts += schema.parts
+            if len(functions) > MAX_TOOLS or parts > 2 * MAX_PARTS:
+                raise BlockdraftError(
+                    f"there are over {MAX_TOOLS} tools, or over {2 * MAX_PARTS:,} parts in their "
+                    "schemas; offer fewer"
+                )
         return functions
 
 

@@ -12,6 +12,7 @@ from blockdraft.text.grammar import TIDY_JSON, json_rule
 from blockdraft.text.schema import Node, refuse_schema
 
 _MOST_TRACKED = 63  # A rule's parameter has a bit for each member that has been written.
+_MOST_CHARACTERS = 2 << 20  # Each parameter repeats the definitions that it refers to.
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _BARE_NAME = r"[^\s<>:{}\[\],\x22]{1,100}"
 _LOOSE_JSON = {"whitespace_pattern": GAP.replace("{0,", "{1,")}
@@ -46,7 +47,7 @@ class _Lark:
     def __init__(self, form: CallFormat, usual: bool) -> None:
         self.form, self.usual = form, usual
         self.lines: list[str] = []
-        self._names = 0
+        self._names = self._size = 0
 
     def name(self) -> str:
         self._names += 1
@@ -55,6 +56,9 @@ class _Lark:
     def rule(self, body: str, options: str = "", name: str = "") -> str:
         name = name or self.name()
         self.lines.append(f"{name}{options}: {body}")
+        self._size += len(body)
+        if self._size > _MOST_CHARACTERS:
+            refuse_schema("the grammar for the tools is too large")
         return name
 
     def text(self, piece: Piece) -> str:
