@@ -1,6 +1,6 @@
 """The server over loopback: one stream, many clients, a second turn, and a soak.
 
-python -m benchmarks.speed.server PROMPTS... --llama-server PATH
+python -m benchmarks.speed.server PROMPTS... [--llama-server PATH] [--only load --clients 8 16]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 from benchmarks.rivals.llama_cpp import post, serving, write_gguf
@@ -25,7 +25,7 @@ from blockdraft.formats.hub import locate
 from blockdraft.text.prompts.reader import read_prompts
 
 SERVE = [sys.executable, "-m", "blockdraft", "serve"]
-CLIENTS = (2, 4, 8, 16)
+PARTS = ("stream", "load", "turn", "soak")
 
 
 def stream(url, max_tokens, messages):
@@ -50,11 +50,13 @@ def one_stream(url, prompts, max_tokens):
     print(f"one stream: {library / served:.0%} of the library's speed", flush=True)
 
 
-def many_clients(urls, prompts, max_tokens):
+def many_clients(urls, prompts, max_tokens, loads, rounds):
     """Each round has prompts of its own, so that no server has them cached."""
-    for clients in CLIENTS:
+    for url in urls.values():
+        stream(url, max_tokens, [{"role": "user", "content": "Describe a harbour."}])
+    for clients in loads:
         count, tokens, seconds, texts = max(clients, 4), Counter(), Counter(), defaultdict(list)
-        for order in (list(urls), list(urls)[::-1]):
+        for order in islice(cycle([list(urls), list(urls)[::-1]]), rounds):
             batch, prompts = prompts[:count], prompts[count:]
             for name in order:
                 started = time.perf_counter()
@@ -65,7 +67,8 @@ def many_clients(urls, prompts, max_tokens):
                 texts[name] += [result[0] for result in results]
         rates = {name: round(tokens[name] / seconds[name], 1) for name in urls}
         same = texts["default"] == texts["none"]
-        print(f"{clients} clients, tokens/s: {rates}; same texts: {same}", flush=True)
+        gain = seconds["none"] / seconds["default"]
+        print(f"{clients} clients, tokens/s: {rates}; {gain:.2f}×; same texts: {same}", flush=True)
 
 
 def second_turn(url, prompts):
@@ -91,7 +94,9 @@ def soak(model, requests):
             "whole": {},
             "stream": {"stream": True},
             "leave": {"stream": True, "max_tokens": 500},
-            "bad": choose.choice([{"prompt": ""}, {"n": -1}, {"x": 1}, {"logit_bias": {"-1": 0}}]),
+            "bad": choose.choice(
+                [{"prompt": ""}, {"n": -1}, {"mirostat": 1}, {"logit_bias": {"-1": 0}}]
+            ),
         }[kind]
         try:
             with post(f"{url}/v1/completions", body) as response:
@@ -112,7 +117,10 @@ def soak(model, requests):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="+")
-    parser.add_argument("--llama-server", required=True)
+    parser.add_argument("--llama-server")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--clients", nargs="+", type=int, default=[1, 2, 4, 8, 16])
+    parser.add_argument("--rounds", type=int, default=2, help="for each number of clients")
     parser.add_argument("--threads", default="2", help="for llama-server")
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--soak", type=int, default=2000, help="requests")
@@ -121,28 +129,21 @@ def main():
     prompts = list(chain.from_iterable(zip(*sets, strict=False)))
 
     with ExitStack() as stack:
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "f16.gguf"
-        write_gguf(locate(DEFAULT_MODEL), path)
-        commands = {
-            "default": SERVE,
-            "none": [*SERVE, "--drafter", "none"],
-            "llama-server": [
-                options.llama_server,
-                "-m",
-                path,
-                "-t",
-                options.threads,
-                "-np",
-                16,
-                "-c",
-                16384,
-            ],
-        }
+        commands = {"default": SERVE, "none": [*SERVE, "--drafter", "none"]}
+        if options.llama_server:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "f16.gguf"
+            write_gguf(locate(DEFAULT_MODEL), path)
+            flags = ["-m", path, "-t", options.threads, "-np", 16, "-c", 16384]
+            commands["llama-server"] = [options.llama_server, *flags]
         urls = {name: stack.enter_context(serving(*each))[0] for name, each in commands.items()}
-        one_stream(urls["default"], prompts[-5:], 256)
-        many_clients(urls, prompts, options.tokens)
-        second_turn(urls["default"], prompts[::-1])
-    soak(DEFAULT_MODEL, options.soak)
+        if "stream" in options.only:
+            one_stream(urls["default"], prompts[-5:], 256)
+        if "load" in options.only:
+            many_clients(urls, prompts, options.tokens, options.clients, options.rounds)
+        if "turn" in options.only:
+            second_turn(urls["default"], prompts[::-1])
+    if "soak" in options.only:
+        soak(DEFAULT_MODEL, options.soak)
 
 
 if __name__ == "__main__":

@@ -101,6 +101,20 @@ def test_the_budget_finds_the_cheap_rows(monkeypatch, machine, rows):
     assert np.median(simulation.rows) == rows
 
 
+@pytest.mark.parametrize("jobs", [4, 8, 16])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_fair_drafter_never_slows_a_crowd(monkeypatch, machine, jobs):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES[machine])
+    assert simulation.speedup(0.5, lookup=True, jobs=jobs, length=600) > 0.98
+
+
+def test_a_crowd_leaves_the_drafter_out_but_still_copies(monkeypatch):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT[:50] * 50, lambda rows: 3 + rows)
+    drafter = simulation.drafter(0.5)
+    jobs = tiny.run(simulation, TreeProposer(drafter), *[Request(RANDOM_TEXT[:1], 900)] * 8)
+    assert drafter.drafts < 10 and jobs[0].steps < 450
+
+
 def test_a_batch_speculates_from_its_first_steps(monkeypatch):
     simulation = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 1 + 0.005 * rows)
     assert simulation.speedup(0.8, jobs=8, length=200) > 2

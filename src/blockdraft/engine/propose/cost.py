@@ -19,6 +19,7 @@ class CostCurve:
     def __init__(self) -> None:
         self._costs: dict[int, float] = {}  # At the knots that have been tried.
         self._visits = dict.fromkeys(_KNOTS, 0)
+        self._seen: set[int] = set()
         self._previous: tuple[int, float] | None = None
         self._curve = [1 + _HOPEFUL_SLOPE * (rows - 1) for rows in range(_KNOTS[-1] + 1)]
         self._slopes: dict[tuple[int, int], float] = {}
@@ -31,6 +32,15 @@ class CostCurve:
         """The most rows that the curve can speak for, in a pass that needs `rows` anyway."""
         return min(2 * max(2, rows, *self._costs) + 2, _KNOTS[-1])
 
+    def has_seen(self, rows: int) -> bool:
+        return _NEAREST_KNOT[min(rows, _KNOTS[-1])] in self._seen
+
+    def slope_before(self, rows: int) -> float:
+        """The cost per row over the later half of `rows`, or 0 if no pass so small was tried."""
+        half = rows // 2
+        known = min(self._costs, default=rows) <= half
+        return (self(rows) - self(half)) / (rows - half) if known else 0.0
+
     def least_slope(self, rows: int, limit: int) -> float:
         """The lowest cost per added row over any growth from `rows` to at most `limit`."""
         if (rows, limit) not in self._slopes:
@@ -40,9 +50,9 @@ class CostCurve:
         return self._slopes[rows, limit]
 
     def observe(self, rows: int, seconds: float) -> None:
+        self._seen.add(knot := _NEAREST_KNOT[min(rows, _KNOTS[-1])])
         if rows > _KNOTS[-1] or seconds <= 0:
             return
-        knot = _NEAREST_KNOT[rows]
         seconds *= self(knot) / self(rows)
         previous, self._previous = self._previous, (knot, seconds)
         if previous is None or previous[0] == knot:

@@ -60,6 +60,9 @@ class Lookup:
             self.suffix = extended(self.suffix, token)
             self._length += 1
 
+    def has_match(self, suffix: Gram, order: int) -> bool:
+        return suffix[-order:] in self._followers
+
     def matches(self, suffix: Gram) -> list[Match]:
         """What followed the longest known end of `suffix`, the most recent first."""
         for order in reversed(ORDERS):

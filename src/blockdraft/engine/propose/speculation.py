@@ -18,6 +18,7 @@ from blockdraft.engine.request import Job
 from blockdraft.engine.rules import Guide
 from blockdraft.engine.tree import Source, Tree
 
+_CROWDED_ORDER = 6
 _PROBABILITY = attrgetter("probability")
 _EXPECTED_PROBABILITY = 0.99  # Of a token that a grammar expects.
 
@@ -57,6 +58,7 @@ class TreeProposer(DraftingProposer):
         self.budget = Budget()
         self._uses_lookup, self._forks = lookup, forks
         self._beside_prompts = False
+        self._least_order = 0  # Of the matches that are worth rating in this step.
         self._ties = itertools.count()
         self._lookups: dict[Job, Lookup] = {}
         self._guides: dict[Job, Guide | None] = {}
@@ -88,11 +90,16 @@ class TreeProposer(DraftingProposer):
         if self._beside_prompts:  # They use up the cheap rows.
             return super().propose(jobs, max_rows)
         started = time.perf_counter()
-        self._drafts = self.draft(jobs) if self.budget.wants_draft() else {}
+        budget = self.budget
+        budget.jobs = len(jobs)
+        limit = budget.limit(len(jobs), max_rows)
+        crowded = budget.is_crowded(limit)
+        self._drafts = self.draft(jobs) if not crowded and budget.wants_draft() else {}
+        self._least_order = _CROWDED_ORDER if crowded and not budget.is_probing else 0
         self._roots = {
             job: _Node(job, (job.tokens[-1],), self._lookups[job].suffix) for job in jobs
         }
-        nodes = self._grow(self.budget.limit(len(jobs), max_rows))
+        nodes = self._grow(limit)
 
         for node in nodes:
             node.chosen = True
@@ -154,6 +161,8 @@ class TreeProposer(DraftingProposer):
             return
         sampling, position = job.request.sampling, len(job.tokens) + depth
         lookup = self._lookups[job]
+        if self._least_order and not lookup.has_match(node.suffix, self._least_order):
+            return
         guesses = matched_guesses(lookup, node.suffix, len(job.request.prompt))
         if guesses and not sampling.greedy:
             add_noise(guesses, sampling, position)
