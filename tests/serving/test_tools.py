@@ -15,6 +15,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from blockdraft import BlockdraftError
+from blockdraft.api.loading import Model, Placement
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.request import Request
@@ -479,3 +480,19 @@ def test_what_the_grammar_expects_is_guessed_and_changes_no_token(model, tempera
     plain, guessed = job(Proposer()), job(TreeProposer(None, lookup=False))
     assert guessed.output == plain.output and plain.finish_reason == "stop"
     assert guessed.steps < plain.steps - 20
+
+
+@pytest.mark.real_model
+def test_granite_calls_a_tool():
+    model = Model.load("ibm-granite/granite-4.0-350m", Placement(threads=1))
+    schemas = {"get_weather": SCHEMAS["get"]}
+    function = {"name": "get_weather", "parameters": SCHEMAS["get"]}
+    tools = [{"type": "function", "function": function}]
+    prompt = model.tokenizer.encode("What is the weather in Paris?", tools=tools)
+    answer = AnswerFormat(model, Tools(schemas, strict=frozenset(schemas)))
+    request = Request(prompt, 60, eos_tokens=model.eos_tokens, rules=[answer.rule(prompt)])
+    job = tiny.run(model.target, TreeProposer(None), request)
+    call, *rest = answer.parser(prompt).feed(model.tokenizer.decode(job.output[:-1]), last=True)
+    assert call == ("call", "get_weather")
+    assert json.loads("".join(text for _, text in rest)) == {"city": "Paris"}
+    assert job.steps < len(job.output) - 3

@@ -130,6 +130,14 @@ def test_bad_declarations_get_one_line(tmp_path, changes):
         Tokenizer.load(tmp_path)
 
 
+def test_files_may_begin_with_a_byte_order_mark(tmp_path):
+    tiny.tokenizer().save_pretrained(tmp_path)
+    expected = Tokenizer.load(tmp_path).encode("Hi")
+    for path in tmp_path.iterdir():
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert Tokenizer.load(tmp_path).encode("Hi") == expected
+
+
 def test_a_templates_date_can_be_fixed(monkeypatch):
     monkeypatch.setattr("blockdraft.text.template.now", lambda: datetime(2001, 2, 3))
     tokenizer = Tokenizer.adopt(tiny.tokenizer("{{ strftime_now('%d %B %Y') }}"))

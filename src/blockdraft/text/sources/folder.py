@@ -3,6 +3,7 @@
 transformers itself takes longer to import than a small model takes to load and answer.
 """
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def read_folder(folder: Path) -> Parts:
             from transformers import AutoTokenizer
 
             return adopt(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
-        inner = tokenizers.Tokenizer.from_file(str(path))
+        inner = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(BOM_UTF8))
     except Exception as error:  # The libraries raise nothing narrower.
         raise BlockdraftError(
             f"cannot read {path} ({first_line(error)}); save the model's tokenizer there"
