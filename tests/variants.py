@@ -1,0 +1,117 @@
+"""Settings for `tiny.model` that turn on everything that each family can do."""
+
+import numpy as np
+import tiny
+import torch
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
+ODD = {"hidden_size": 35, "num_attention_heads": 5, "num_key_value_heads": 1, "head_dim": 38}
+BIASED = {"attention_bias": True, "mlp_bias": True}
+MIXED = ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]
+MULTIPLIERS = {
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+GRANITE4 = MULTIPLIERS | {
+    "family": "granitemoehybrid",
+    "layer_types": ["attention"] * 4,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 61,
+    "mamba_n_heads": 4,
+}
+GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 12}
+
+
+def rotary(scaling=(), **more):
+    return {"rope_parameters": {"rope_theta": 500.0, **dict(scaling), **more}}
+
+
+def longrope(pairs, original, **more):
+    short, long = np.random.default_rng(0).uniform(1, 4, (2, pairs)).tolist()
+    factors = {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+    return rotary(factors, **more) | {"original_max_position_embeddings": original}
+
+
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"family": "qwen2", **SLIDING},
+    "qwen3": {"family": "qwen3", **SLIDING},
+    "smollm3": {"family": "smollm3", **SLIDING, **BIASED, "no_rope_layers": [1, 0, 1, 0]},
+    "granite": {"family": "granite", **MULTIPLIERS, **BIASED},
+    "granite 4": GRANITE4 | {"position_embedding_type": "rope"},
+    "mistral": {"family": "mistral", "sliding_window": 9},
+    "ministral": {"family": "ministral", "sliding_window": 9, "layer_types": MIXED},
+    "ministral 3": {
+        "family": "ministral3",
+        **rotary(
+            YARN,
+            factor=32.0,
+            original_max_position_embeddings=16,
+            llama_4_scaling_beta=0.3,
+            mscale=1.0,
+            mscale_all_dim=1.0,
+        ),
+    },
+    "gemma 2": {
+        **{"family": "gemma2", **GEMMA},
+        **{"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    },
+    "gemma 3": {
+        **{"family": "gemma3_text", **GEMMA, "layer_types": MIXED},
+        "rope_parameters": {
+            "full_attention": LINEAR | {"rope_theta": 500.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+        },
+    },
+    "phi 3": {"family": "phi3", "sliding_window": 9},
+    "phi 4": {"family": "phi3", **longrope(3, 64, partial_rotary_factor=0.5)},
+}
+VARIANTS = FAMILIES | {
+    "tied": {"tie_word_embeddings": True},
+    "biased": BIASED,
+    "odd sizes": ODD,
+    "llama3 rotary": rotary(LLAMA3),
+    "linear rotary": rotary(LINEAR),
+    "qwen3 odd sizes": {"family": "qwen3", "attention_bias": True, **ODD},
+    "qwen3 yarn": {"family": "qwen3", **rotary(YARN)},
+    "qwen2 tuned yarn": {
+        "family": "qwen2",
+        **rotary(YARN, beta_fast=8.0, beta_slow=2.0, truncate=False, attention_factor=1.3),
+    },
+    "smollm3 plain": {"family": "smollm3"},
+    "granite 4 unrotated": GRANITE4 | {"position_embedding_type": "nope"},
+    "mistral without a window": {"family": "mistral", "sliding_window": None},
+    "gemma 2 scaled": {"family": "gemma2", **GEMMA, "query_pre_attn_scalar": 5, **BIASED},
+    "gemma 3 plain": {"family": "gemma3_text", **GEMMA, "num_hidden_layers": 7},
+    "phi 3 short": {"family": "phi3", **longrope(6, 512)},
+}
+
+
+def made_from(settings, **changes):
+    made = tiny.model(**settings | changes)
+    made.set_attn_implementation("eager")  # The others drop Gemma 2's cap.
+    return made
+
+
+def assert_matches(target, reference, tolerance=3e-4):
+    """Logits and features, for a prompt, a single token and a chain."""
+    text, taps, cache = tiny.tokens(90), (2, 0, len(target.spec.layers) - 1), target.new_cache(0)
+    parts = [tiny.feed(target, cache, part, taps) for part in (text[:70], text[70:71], text[71:])]
+    logits, features = (np.concatenate(each) for each in zip(*parts, strict=True))
+    with torch.no_grad():
+        output = reference(input_ids=torch.tensor([text]), output_hidden_states=True)
+    np.testing.assert_allclose(logits, output.logits[0], atol=tolerance)
+    states = torch.cat([output.hidden_states[tap + 1][0] for tap in taps], dim=-1)
+    np.testing.assert_allclose(features, states, atol=7 * tolerance)
