@@ -16,18 +16,12 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.paper.ablations import InputFusion, NoFeatures, equal_weights, fixed_anchors
-from benchmarks.paper.eagle import EagleDrafter, EagleStudent
+from benchmarks.paper.eagle import EagleStudent
 from benchmarks.paper.experiment import Experiment
-from benchmarks.paper.replay import held_out
+from benchmarks.paper.replay import HELD_OUT_EVERY
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.backends.native.runtime import default_threads
-from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.propose.speculation import TreeProposer
-from blockdraft.engine.request import Request
-from blockdraft.evaluation.bench.comparison import BASELINE, Comparison, score
-from blockdraft.evaluation.bench.modes import local
 from blockdraft.files import read_json, write_json
-from blockdraft.training.data.corpus import Corpus
 from blockdraft.training.hardware import workers
 from blockdraft.training.recipe import Recipe
 
@@ -36,7 +30,6 @@ BASE = {"arch": "dflash", "layers": 1, "block_size": 5, "loss": "decay", "window
 BLOCKS = (5, 8)
 FAR, LONG = 600, 900  # No short example reaches the first position; long ones reach the second.
 ADAPTING_SHARE = 0.1
-RACED_PROMPTS, RACED_TOKENS = 20, 128
 
 
 @dataclass
@@ -59,6 +52,9 @@ VARIANTS = {
     "three-taps": Variant({"taps": 3}),
     "block-8": Variant({"block_size": 8}, other_blocks=True),
     "dflash2": Variant({"arch": "dflash2"}),
+    "dspark": Variant({"arch": "dspark"}),
+    "relay": Variant({"arch": "relay", "taps": 4}),
+    "narrow-relay": Variant({"arch": "relay", "taps": 4, "width": 288, "learning_rate": 0.0027}),
     "eagle3": Variant({"taps": 3}, EagleStudent),
 }
 
@@ -68,10 +64,13 @@ def measure(options, job):
     folder, variant = options.out / f"{name}.{seed}", VARIANTS[name]
     if (path := folder / "figures.json").exists():
         return read_json(path)
-    recipe = Recipe().updated(BASE | variant.settings | {"seed": seed})
+    changes = dict(change.split("=") for change in options.set)
+    recipe = Recipe().updated(BASE | changes | variant.settings | {"seed": seed})
     model = Model.load(options.model, Placement("native", threads=1))
     with workers(1, 1) as pool, variant.patch():
-        experiment = Experiment(options.run, model, recipe, pool, variant.kind)
+        experiment = Experiment(
+            options.run, model, recipe, pool, variant.kind, options.held_out_every
+        )
         short = [x for x in experiment.examples if len(x.tokens) < FAR]
         figures = {"anchors": experiment.train(short, options.minutes)}
         figures["tau"] = experiment.tau(experiment.scored)
@@ -105,29 +104,6 @@ def in_long_context(experiment, minutes):
     return figures | {"far tau, adapted": experiment.tau(scored, FAR)}
 
 
-def race(options):
-    """Trees without lookup, on held-out prompts."""
-    model = Model.load(options.model, Placement("native"))
-    proposers = {BASELINE: Proposer()}
-    for name in ("base", "dflash2"):
-        proposers[name] = model.proposer(options.out / f"{name}.0", lookup=False)
-    eagle = EagleDrafter(options.out / "eagle3.0", model.target)
-    proposers["eagle3"] = TreeProposer(eagle, lookup=False)
-    comparison = Comparison({name: local(model, each) for name, each in proposers.items()})
-    trials = []
-    for example in held_out(Corpus(options.run / "answers"))[:RACED_PROMPTS]:
-        prompt = example.tokens[: example.prompt_length].tolist()
-        trials += comparison.run([Request(prompt, RACED_TOKENS, eos_tokens=model.eos_tokens)])
-    for name in list(proposers)[1:]:
-        result = score([trials], name)
-        cost = result.step_shares["draft"] + result.step_shares["tree"]
-        print(
-            f"{name}: tau {result.tau:.2f}, drafting {cost:.1%} of a plain step, speed-up "
-            f"{result.speedup:.2f}× ({result.interval[0]:.2f}–{result.interval[1]:.2f}), "
-            f"{result.different_outputs} different outputs"
-        )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
@@ -137,14 +113,21 @@ def main():
     parser.add_argument(
         "--repeat", nargs="+", choices=VARIANTS, default=[], help="variants to give a second seed"
     )
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--held-out-every", type=int, default=HELD_OUT_EVERY)
+    parser.add_argument("--processes", type=int, default=default_threads())
+    parser.add_argument(
+        "--set", nargs="+", metavar="NAME=VALUE", default=[], help="for all variants"
+    )
     options = parser.parse_args()
     options.out /= f"{options.minutes:g}-minutes"
-    jobs = [(0, name) for name in VARIANTS] + [(1, name) for name in dict.fromkeys(options.repeat)]
-    with ProcessPoolExecutor(default_threads(), get_context("spawn")) as pool:
+    jobs = [(0, name) for name in options.only] + [
+        (1, name) for name in dict.fromkeys(options.repeat)
+    ]
+    with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         for job, figures in zip(jobs, pool.map(partial(measure, options), jobs), strict=True):
             listed = ", ".join(f"{key} {round(value, 3):,}" for key, value in figures.items())
             print(f"{job[1]}, seed {job[0]}: {listed}", flush=True)
-    race(options)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from benchmarks.paper.replay import held_out
+from benchmarks.paper.replay import HELD_OUT_EVERY, held_out
 from blockdraft.drafters.checkpoint import save_drafter
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.formats.fields import Fields
@@ -38,7 +38,7 @@ class Tapped(Corpus):
 
 
 class Experiment:
-    def __init__(self, run, model, recipe, pool, kind=None):
+    def __init__(self, run, model, recipe, pool, kind=None, every=HELD_OUT_EVERY):
         stored = Fields.read(run / "run.json").section("config")["dflash_config"]
         taps, identity = stored["target_layer_ids"], model.target.identity
         # The final state is stored after the taps. A design takes the nearest that there are.
@@ -49,8 +49,8 @@ class Experiment:
         own["target_layer_ids"] = taps[places].tolist()
         self._pool, self.corpus = pool, Tapped(run, places, identity.hidden_size)
 
-        self.examples = [x for x in self.corpus.outlines if not recipe.is_held_out(x.number)]
-        greedy = [x for x in held_out(self.corpus) if recipe.sampling(x.number).greedy]
+        self.examples = [x for x in self.corpus.outlines if x.number % every != every - 1]
+        greedy = [x for x in held_out(self.corpus, every) if recipe.sampling(x.number).greedy]
         self.scored = greedy[:SCORED_ANSWERS]
         ranked = rank_tokens(self.examples, identity.vocab_size)
         self._side = {"draft_vocabulary": ranked[: recipe.vocabulary].tolist()}
@@ -58,7 +58,7 @@ class Experiment:
         config = DrafterConfig.read(Fields(self._config, "the design"))
         kind = kind or student_class(config)
         self.student = kind(config, model.target, ranked[: recipe.trained_vocabulary], recipe)
-        samples = [self.corpus.load(x.number) for x in self.examples[:16]]
+        samples = [self.corpus.load(x.number) for x in self.examples[:32]]
         self.student.fit_feature_scale(samples)
         getattr(kind, "initialise", initialise)(self.student, samples)
 

@@ -6,7 +6,8 @@ from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.protocols import TargetOutput
 from blockdraft.engine.request import Request
 from blockdraft.text.loops import is_loop
-from blockdraft.training.recipe import Recipe
+
+HELD_OUT_EVERY = 32  # As in `blockdraft train`.
 
 
 class Replay:
@@ -45,8 +46,8 @@ class FreeRows(TreeProposer):
         self.budget.observe(rows, 1.0, self._expected_tokens)
 
 
-def held_out(corpus):
-    outlines = [x for x in corpus.outlines if Recipe.is_held_out(x.number)]
+def held_out(corpus, every=HELD_OUT_EVERY):
+    outlines = [x for x in corpus.outlines if x.number % every == every - 1]
     return [x for x in outlines if not is_loop(x.tokens[x.prompt_length :].tolist())]
 
 

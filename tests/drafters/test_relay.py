@@ -62,7 +62,7 @@ def test_training_and_decoding_give_the_same_draft_logits(loaded, target, config
     states = student.states(example, torch.tensor([7, ANCHOR, 255]))[1][1]
     draft = draft_of(loaded, tmp_path)
     assert draft.depth == len(states) == 4
-    for index, expected in enumerate((states @ student.heads.drafter.T).detach().numpy()):
+    for index, expected in enumerate((states @ student.rescoring_head.T).detach().numpy()):
         draft.candidates([TEXT[ANCHOR], *range(index)])  # Another branch changes nothing.
         tokens, logits = draft.candidates(TEXT[ANCHOR : ANCHOR + index + 1])
         assert np.ptp(logits - expected[tokens]) < 1e-3 and expected.argmax() in tokens
@@ -92,7 +92,7 @@ def test_a_contexts_rare_tokens_are_guessed_beside_the_frequent_ones(loaded, tar
     tiny.save_random_drafter(tmp_path, relay_config(), {"draft_vocabulary": frequent})
     student, example = student_and_example(target, tmp_path)
     state = student.states(example, torch.tensor([ANCHOR]))[1][0, 1]
-    expected = (state @ student.heads.drafter.T).detach().numpy()
+    expected = (state @ student.rescoring_head.T).detach().numpy()
     tokens, logits = draft_of(loaded, tmp_path, paper=False).candidates(TEXT[ANCHOR : ANCHOR + 2])
     rare = set(tokens.tolist()) - set(frequent)
     assert len(set(tokens)) == len(tokens)
@@ -124,7 +124,7 @@ def test_a_narrow_drafter_learns_a_sample_by_heart_and_is_stored_in_8_bits(
     train, cli, model, folder, tmp_path
 ):
     settings = {"answers": 1, "steps": 200, "batch": 1, "anchors": 32, "answer_tokens": 21}
-    settings |= {"learning_rate": 0.01, "label_temperature": 0, "trained_vocabulary": 8}
+    settings |= {"learning_rate": 0.01, "label_temperature": 0}
     assert train("run", "--arch=relay", width=24, vocabulary=0, **settings)[0] == 0
     (example,) = Corpus(tmp_path / "run/answers").outlines
     prompt = model.tokenizer.decode(example.tokens[: example.prompt_length].tolist())

@@ -57,7 +57,7 @@ def test_training_and_decoding_give_the_same_draft_logits(model, kind, tmp_path)
     student, example = student_and_example(model.target, kind, tmp_path / "before")
     save_drafter(tmp_path / "after", KINDS[kind], student.weights(torch.float32), {})
     _, states = student.states(example, torch.tensor([7, 38, len(TEXT) - 1, 44]))
-    trained = (states[2] @ student.heads.drafter.T).detach().numpy()
+    trained = (states[2] @ student.rescoring_head.T).detach().numpy()
     draft = draft_of(model, tmp_path / "after")
     for index in range(draft.depth):
         tokens, logits = draft.candidates(example.tokens[len(TEXT) - 1 :][: index + 1].tolist())

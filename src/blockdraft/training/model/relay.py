@@ -1,19 +1,17 @@
 """The relay drafter in training, where the true previous token is given for every slot."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from blockdraft.arrays import Array, Ints
 from blockdraft.backends.pytorch.relay import Relay
-from blockdraft.backends.pytorch.tensors import to_torch
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.drafters.eight_bit import in_eight_bits
 from blockdraft.models.identity import Tables
 from blockdraft.training.data.corpus import Example
 from blockdraft.training.hardware import bucketed
-from blockdraft.training.model.student import Heads, Student
+from blockdraft.training.model.student import Student
 from blockdraft.training.recipe import Recipe
 
 
@@ -24,12 +22,10 @@ class RelayStudent(Student):
         super().__init__(config, target, vocabulary, recipe)
         self.relay = Relay(config)
         self.folded_head = nn.Buffer(self.head @ self.relay.head_proj, persistent=False)
-        # A function, unlike a method, does not take the target along when this is copied.
-        self.head_rows = lambda tokens: to_torch(target.head_rows(tokens))
 
     @property
-    def heads(self) -> Heads:
-        return Heads(self.places, self.head, self.folded_head)
+    def rescoring_head(self) -> Tensor:
+        return self.folded_head
 
     def derive_tables(self) -> None:
         self.folded_head.copy_(self.head @ self.relay.head_proj)
@@ -54,18 +50,6 @@ class RelayStudent(Student):
         for slot, token in zip(slots.unbind(1), previous.view_as(slots).unbind(1), strict=True):
             states.append(self.relay(slot, token, states[-1]) if states else slot)
         return (normed := self.norm(torch.stack(states, dim=1))), normed
-
-    def _heads_for(self, example: Example) -> Heads:
-        """The example's rare tokens join the frequent ones, as a context's do in decoding."""
-        tokens = np.unique(example.tokens)
-        rare = tokens[(self.places[tokens] < 0).cpu().numpy()]
-        if not len(rare):
-            return self.heads
-        rows = self.head_rows(rare).to(self.head) - self.mean_row
-        places = self.places.clone()
-        places[rare] = len(self.head) + torch.arange(len(rare), device=places.device)
-        folded = torch.cat([self.folded_head, rows @ self.relay.head_proj])
-        return Heads(places, torch.cat([self.head, rows]), folded)
 
 
 def student_class(config: DrafterConfig) -> type[Student]:

@@ -1,7 +1,6 @@
 """The drafter in training, with the frozen tables that it borrows from the target."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,14 +44,6 @@ def check_trainable(checkpoint: DrafterCheckpoint) -> None:
             raise BlockdraftError(f"a drafter with {feature} cannot be trained here; drop --init")
 
 
-class Heads(NamedTuple):
-    """Some tokens' rows in the target's head, and in what the rescored states are multiplied by."""
-
-    places: Tensor  # Each token's row, or -1 if it is left out.
-    target: Tensor
-    drafter: Tensor
-
-
 class Student(DrafterModel):
     def __init__(
         self, config: DrafterConfig, target: Tables, vocabulary: Ints, recipe: Recipe
@@ -63,8 +54,7 @@ class Student(DrafterModel):
         self.embedding = nn.Buffer(embedding, persistent=False)
         head = to_torch(target.head_rows(vocabulary)).float()
         # No softmax notices the rows' mean, which would only use up bfloat16's digits.
-        self.mean_row = nn.Buffer(head.mean(dim=0), persistent=False)
-        self.head = nn.Buffer(head - self.mean_row, persistent=False)
+        self.head = nn.Buffer(head - head.mean(dim=0), persistent=False)
         places = torch.full((target.identity.vocab_size,), -1)
         places[vocabulary] = torch.arange(len(vocabulary))
         self.places = nn.Buffer(places, persistent=False)  # In `head`, or -1 if left out.
@@ -80,9 +70,9 @@ class Student(DrafterModel):
         return next((child for child in self.children() if isinstance(child, Selector)), None)
 
     @property
-    def heads(self) -> Heads:
-        head = self.selector.head(self.head, self.vocabulary) if self.selector else self.head
-        return Heads(self.places, self.head, head)
+    def rescoring_head(self) -> Tensor:
+        """What the rescored states are multiplied by."""
+        return self.selector.head(self.head, self.vocabulary) if self.selector else self.head
 
     def derive_tables(self) -> None:
         """Compute whatever follows from the frozen weights. Call it when they have changed."""
@@ -134,14 +124,14 @@ class Student(DrafterModel):
         """Summed over the blocks anchored at `starts`."""
         count, starts = len(starts), bucketed(starts)
         backbone, rescored = self.states(example, starts)
-        places, target_head, head = self._heads_for(example)
-        labels, known = self._labels(example, starts, places)
+        head = self.rescoring_head
+        labels, known = self._labels(example, starts)
         known[count:] = False
         goals = head[labels]
         if temperature := self.recipe.label_temperature:
             positions, rows = self._before(example, starts).unique(return_inverse=True)
             final = self.final_states(example)[bucketed(positions)]
-            goals = soft_goals(final.to(head), target_head, head, temperature)
+            goals = soft_goals(final.to(head), self.head, head, temperature)
             goals = functional.embedding(rows.to(head.device), goals)
 
         losses, hits = head_loss(rescored, head, labels, goals)
@@ -163,18 +153,14 @@ class Student(DrafterModel):
         anchors = torch.from_numpy(anchor_positions(example))
         for starts in bucketed(anchors).split(_VALIDATED_AT_ONCE):
             backbone, rescored = (x.flatten(0, 1) for x in self.states(example, starts))
-            logits = matmul(rescored, self.heads.drafter.T)
+            logits = matmul(rescored, self.rescoring_head.T)
             if (extra := self.config.selector) and extra.top_k < len(self.head):
                 unary = matmul(backbone, self.head.T)
                 logits[unary < unary.topk(extra.top_k).values[:, -1:]] = -torch.inf
-            labels, known = self._labels(example, starts, self.places)
+            labels, known = self._labels(example, starts)
             right = (logits.argmax(dim=-1).view_as(labels) == labels) & known
             lengths += right.cumprod(dim=-1).sum(dim=-1).tolist()
         return lengths[: len(anchors)]
-
-    def _heads_for(self, example: Example) -> Heads:
-        """The tokens over which this example's loss is taken."""
-        return self.heads
 
     def _seen(self, starts: Tensor) -> tuple[int, Tensor]:
         """The first position of the context that these blocks read, and all of them."""
@@ -190,9 +176,9 @@ class Student(DrafterModel):
         positions = starts[:, None] + torch.arange(self.config.guesses)
         return positions.clamp(max=len(example.tokens) - 2)
 
-    def _labels(self, example: Example, starts: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Each slot's label as its place in a head, and whether it has one."""
+    def _labels(self, example: Example, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """Each slot's label as a row of `head`, and whether it has one."""
         tokens = torch.from_numpy(example.tokens)
         inside = starts[:, None] + torch.arange(self.config.guesses) + 1 < len(tokens)
-        places = places[tokens[self._before(example, starts) + 1]]
+        places = self.places[tokens[self._before(example, starts) + 1]]
         return places.clamp(min=0), inside.to(places.device) & (places >= 0)
