@@ -4,12 +4,16 @@ With BLOCKDRAFT_TEST_MODEL set to a model that calls tools, they also do so with
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 from clients import CLIENTS, environment
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
-from servers import server_process
+from servers import server_thread
+
+from blockdraft.api.loading import Model, Placement
+from blockdraft.serving.limits import Limits
 
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 FORECAST = "Sleet, 7 degrees"
@@ -58,7 +62,9 @@ def test_langchain_recognises_a_full_context(actor, point_at):
 def real_url():
     if not (name := os.environ.get("BLOCKDRAFT_TEST_MODEL")):
         pytest.skip("needs BLOCKDRAFT_TEST_MODEL")
-    with server_process("--model", name, "--quantize", "int8") as (_, port):
+    model = Model.load(name, Placement(threads=1, quantize="int8"))
+    model = replace(model, sampling_defaults={"temperature": 0})  # Or it may choose not to call.
+    with server_thread(model, model.proposer(), Limits(1 << 32, 1 << 28)) as port:
         yield f"http://127.0.0.1:{port}"
 
 

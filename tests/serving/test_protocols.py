@@ -124,13 +124,17 @@ def test_one_conversation_is_one_prompt_on_every_route(actor):
     assert all(text in second for text in ("Be brief.", "Two cities.", "Lima", "Rain", "So?"))
 
 
-def test_a_function_in_a_namespace_is_called_by_both_names(actor):
+def test_codexs_tools_are_taken_and_a_function_is_called_with_its_namespace(actor):
     actor.says = CALL.format("Oslo").replace("weather", "sky__weather")
     tools = [{"type": "namespace", "name": "sky", "tools": OFFERS[RESPONSES]["tools"]}]
+    tools = [
+        tools[0] | {"description": "Above."},
+        {"type": "web_search", "external_web_access": False},
+    ]
     (call,) = post(actor, RESPONSES, {"input": "Hello", "tools": tools})["output"]
     assert (call["namespace"], call["name"]) == ("sky", "weather")
     post(actor, RESPONSES, {"input": [*HELLO, call], "tools": tools})
-    assert actor.says in actor.prompts[-1]
+    assert actor.says in actor.prompts[-1] and "Above." in actor.prompts[-1]
 
 
 def test_each_route_says_why_an_answer_ended(actor):

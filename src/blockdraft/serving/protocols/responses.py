@@ -101,6 +101,25 @@ class Namespace(Fields):
     description: str | None = None
     tools: Toolbox[FunctionTool]
 
+    def functions(self) -> Iterator[Function]:
+        """The first one's description begins with the group's."""
+        for index, tool in enumerate(self.tools):
+            texts = filter(None, [None if index else self.description, tool.description])
+            name = _full_name(self.name, tool.name)
+            yield tool.model_copy(update={"name": name, "description": joined(texts) or None})
+
+
+class WebSearch(Fields):
+    """Codex offers this unasked, but without access to the web. That one is left out."""
+
+    type: Literal["web_search"]
+    external_web_access: bool = True
+
+    def unknown_fields(self) -> Iterator[str]:
+        if self.external_web_access:
+            raise ApiError(400, "the web_search tool is not supported; drop it", "tools")
+        yield self.type
+
 
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
@@ -124,7 +143,7 @@ class ResponsesBody(Conversation):
     input: Turns[Item] | str
     instructions: str | None = None
     max_output_tokens: Length | None = None
-    tools: Toolbox[Annotated[FunctionTool | Namespace, ByType]] = Field([])
+    tools: Toolbox[Annotated[FunctionTool | Namespace | WebSearch, ByType]] = Field([])
     tool_choice: Mode | Annotated[FunctionTool | AllowedTools, ByType] = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
@@ -146,14 +165,6 @@ class ResponsesBody(Conversation):
     def reply(self, model: Model, answers: Sequence[Answer]) -> Reply:
         return ResponsesReply(self, model, answers)
 
-    def functions(self) -> Iterator[tuple[str | None, FunctionTool]]:
-        """Each with its namespace."""
-        for tool in self.tools:
-            if isinstance(tool, Namespace):
-                yield from ((tool.name, function) for function in tool.tools)
-            else:
-                yield None, tool
-
     def _lacks(self, name: str) -> ApiError:
         if name not in _STORED:
             return super()._lacks(name)
@@ -161,10 +172,12 @@ class ResponsesBody(Conversation):
         return ApiError(400, f"{cause}; drop it, and send the whole conversation as input", name)
 
     def _offer(self) -> Offer:
-        functions = [
-            function.model_copy(update={"name": _full_name(namespace, function.name)})
-            for namespace, function in self.functions()
-        ]
+        functions: list[Function] = []
+        for tool in self.tools:
+            if isinstance(tool, Namespace):
+                functions += tool.functions()
+            elif isinstance(tool, FunctionTool):
+                functions.append(tool)
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, FunctionTool):
             return Offer(functions, "required", [choice.name], parallel=False)
@@ -207,9 +220,10 @@ class ResponsesReply(Reply):
         super().__init__(model, answers)
         self._body, (self._answer,), self._numbers = body, answers, itertools.count()
         self._names = {
-            _full_name(namespace, function.name): {"name": function.name, "namespace": namespace}
-            for namespace, function in body.functions()
-            if namespace
+            _full_name(group.name, tool.name): {"name": tool.name, "namespace": group.name}
+            for group in body.tools
+            if isinstance(group, Namespace)
+            for tool in group.tools
         }
 
     def whole(self) -> Json:
