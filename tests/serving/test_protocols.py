@@ -2,13 +2,18 @@
 
 import json
 import logging
+import threading
+from contextlib import closing
+from itertools import islice
 
 import anthropic.types
 import openai.types.chat
 import openai.types.responses
 import pytest
 from pydantic import TypeAdapter
-from servers import eventually, fetch
+from servers import eventually, fetch, send
+
+from blockdraft.serving import exchange
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -38,7 +43,7 @@ def events(actor, path, body, kind):
     found, adapter = [], TypeAdapter(kind)
     for block in fetch(actor.port, path, body | {"stream": True})[1].split("\n\n")[:-1]:
         *name, data = (line.partition(": ")[2] for line in block.splitlines())
-        if data not in ("[DONE]", "waiting"):
+        if data not in ("[DONE]", "waiting", '{"type": "ping"}'):
             found.append(adapter.validate_json(data))
             assert name == ([] if path == CHAT else [found[-1].type])
     return found
@@ -135,6 +140,38 @@ def test_codexs_tools_are_taken_and_a_function_is_called_with_its_namespace(acto
     assert (call["namespace"], call["name"]) == ("sky", "weather")
     post(actor, RESPONSES, {"input": [*HELLO, call], "tools": tools})
     assert actor.says in actor.prompts[-1] and "Above." in actor.prompts[-1]
+
+
+@pytest.mark.parametrize("city", ["\\ud83d\\ude00", "é\\n</tool_call>"])
+def test_a_message_has_the_arguments_as_written_or_as_far_as_they_came(actor, city):
+    actor.says = CALL.format(city)
+    (call,) = post(actor, MESSAGES, OFFERS[MESSAGES])["content"]
+    assert call["input"] == {"city": json.loads(f'"{city}"')}
+    cut = post(actor, MESSAGES, OFFERS[MESSAGES] | {"max_tokens": actor.says.index(city) + 2})
+    assert (cut["stop_reason"], cut["content"][0]["input"]) == ("max_tokens", {})
+
+
+def test_a_response_repeats_any_metadata(actor):
+    metadata = {"half": "\ud83d"}
+    assert post(actor, "/responses", {"input": "Hi", "metadata": metadata})["metadata"] == metadata
+
+
+def test_tools_on_offer_do_not_hinder_ignore_eos(actor):
+    found = post(actor, CHAT, OFFERS[CHAT] | {"ignore_eos": True, "max_tokens": 20})
+    assert found["usage"]["completion_tokens"] == 20
+
+
+@pytest.mark.parametrize(
+    ("path", "sign"), [(CHAT, b": waiting"), (RESPONSES, b"in_progress\n"), (MESSAGES, b"ping\n")]
+)
+def test_a_stream_shows_life_while_the_prompt_is_read(actor, monkeypatch, path, sign):
+    monkeypatch.setattr(exchange, "_PING_SECONDS", 0.01)
+    read = threading.Event()
+    actor.says = lambda prompt: "Done." if read.wait(60) else ""
+    with closing(send(actor.port, path, OFFERS[path] | {"stream": True})) as connection:
+        signs = list(islice((line for line in connection.getresponse() if sign in line), 3))
+        read.set()
+    assert len(signs) == 3
 
 
 def test_each_route_says_why_an_answer_ended(actor):
@@ -278,6 +315,8 @@ def test_the_model_list_suits_both_sdks_and_gives_the_context(actor):
 def test_each_request_has_one_line_in_the_log_without_its_text(actor, caplog):
     secret = [{"role": "user", "content": "219961", "mood": "219961"}]
     caplog.set_level(logging.INFO, "blockdraft.serving")
+    fetch(actor.port, "/health")
+    caplog.clear()  # An earlier request's line may have come late.
     fetch(actor.port, "/health")
     post(actor, f"{CHAT}?q=219961", {"messages": secret, "new\nfield": 1, "keep_alive": 5})
     eventually(lambda: caplog.messages)

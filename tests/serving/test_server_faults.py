@@ -146,6 +146,17 @@ def test_an_unread_answer_keeps_its_place_until_its_client_is_dropped(model, mon
             response.read()
 
 
+def test_a_stopping_server_cuts_off_a_late_answer_without_a_traceback(model, capfd):
+    gate, limits = Gate(), Limits(1 << 30, client_seconds=3, drain_seconds=0, stall_seconds=0.5)
+    with server_thread(model, gate, limits) as port:
+        late = send(port, PATH, BODY)
+        assert gate.reached.wait(60)
+    gate.opened.set()
+    with pytest.raises(ConnectionError):
+        late.getresponse()
+    assert not capfd.readouterr().err
+
+
 def test_a_long_list_leaves_room_for_other_requests(model):
     with gated(model) as (gate, port):
         long = send(port, PATH, BODY | {"prompt": ["Hi"] * 200, "max_tokens": 2})

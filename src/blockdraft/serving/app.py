@@ -93,6 +93,7 @@ def create_app(
         async with counting:  # No queue bounds these, and tokenising takes much memory.
             return await _run(request, body, lambda: JSONResponse(work()))
 
+    @app.post("/chat/completions", **_UNLISTED)  # llama-server's clients may leave out /v1.
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(request: Request, body: ChatBody) -> Response:
         return await answer(request, body)
@@ -101,6 +102,7 @@ def create_app(
     async def completions(request: Request, body: CompletionBody) -> Response:
         return await answer(request, body)
 
+    @app.post("/responses", **_UNLISTED)
     @app.post("/v1/responses", responses=_ANSWERS)
     async def responses(request: Request, body: ResponsesBody) -> Response:
         return await answer(request, body)
@@ -126,6 +128,7 @@ def create_app(
     async def detokenize(request: Request, body: DetokenizeBody) -> Response:
         return await count(request, body, lambda: body.answer(planner))
 
+    @app.get("/models", **_UNLISTED)
     @app.get("/v1/models")
     async def models() -> Json:
         return model_list(card)

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator
 from functools import partial
 from itertools import islice
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from blockdraft.api.generation import Chunk
 from blockdraft.api.options import stop_strings
+from blockdraft.errors import BlockdraftError
 from blockdraft.serving.answers import Answer, Update, answers_to
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.log import remark
@@ -68,9 +70,10 @@ class Exchange(Response):
         try:
             async for _ in self._updates():
                 pass
-            response = JSONResponse(self._reply.whole())
-        except ApiError as error:
-            response = error.response(scope["path"])
+            # As ASCII, which can also hold half of a surrogate pair.
+            response = Response(json.dumps(self._reply.whole()), media_type="application/json")
+        except (ApiError, BlockdraftError) as error:
+            response = ApiError.of(error).response(scope["path"])
         status, headers = response.status_code, response.raw_headers
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": response.body, "more_body": True})
@@ -86,10 +89,10 @@ class Exchange(Response):
         await write(*reply.opening())
         try:
             async for update in self._updates():
-                await write(*(reply.update(update) if update else [": waiting\n\n"]))
+                await write(*(reply.update(update) if update else [reply.ping()]))
             await write(*reply.closing())
-        except ApiError as error:
-            await write(*reply.failure(error))
+        except (ApiError, BlockdraftError) as error:
+            await write(*reply.failure(ApiError.of(error)))
         await send({"type": "http.response.body"})
 
     async def _updates(self) -> AsyncIterator[Update | None]:

@@ -52,6 +52,10 @@ class Reply(ABC):
     @abstractmethod
     def update(self, update: Update) -> Iterable[str]: ...
 
+    def ping(self) -> str:
+        """Something to send when there is no news."""
+        return ": waiting\n\n"
+
     @abstractmethod
     def closing(self) -> Iterable[str]: ...
 

@@ -1,7 +1,9 @@
 """Anthropic's /v1/messages."""
 
+import json
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Annotated, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 import pydantic_core
 from pydantic import Field
@@ -179,6 +181,9 @@ class MessagesReply(Reply):
             else:
                 yield named_event("content_block_stop", place)
 
+    def ping(self) -> str:
+        return named_event("ping", {})
+
     def closing(self) -> Iterator[str]:
         yield named_event("message_delta", {"delta": self._ending(), "usage": self._usage()})
         yield named_event("message_stop", {})
@@ -217,9 +222,16 @@ def _block(part: Part, text: str) -> Json:
         return {"type": "text", "text": text}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
-    # A call that max_tokens cut short keeps the arguments that are whole.
-    arguments = pydantic_core.from_json(text or "{}", allow_partial=True)
-    return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": arguments}
+    return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": _input(text)}
+
+
+def _input(arguments: str) -> Any:
+    """A call that was cut short keeps the arguments that are whole."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(arguments)
+    with suppress(ValueError):
+        return pydantic_core.from_json(arguments, allow_partial=True)
+    return {}
 
 
 def _text(content: list[Text] | str) -> str:

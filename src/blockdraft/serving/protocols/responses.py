@@ -1,6 +1,5 @@
 """OpenAI's /v1/responses, without stored state: each request brings its whole conversation."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -8,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from blockdraft.api.loading import Model
 from blockdraft.api.options import Options
-from blockdraft.serving.answers import Answer, Part, Update
+from blockdraft.serving.answers import Answer
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocols.conversation import (
     Conversation,
@@ -21,12 +20,12 @@ from blockdraft.serving.protocols.conversation import (
     tool_call,
 )
 from blockdraft.serving.protocols.fields import Length
+from blockdraft.serving.protocols.responses_reply import ResponsesReply
 from blockdraft.serving.protocols.validation import ByType, Fields, Items, Toolbox, Turns
-from blockdraft.serving.reply import Json, Reply, Usage, named_event
+from blockdraft.serving.reply import Json, Reply
 from blockdraft.serving.task import Task
 
 _STORED = ("previous_response_id", "conversation", "prompt", "background")
-_TEXT_EVENTS = {"content": "response.output_text", "reasoning": "response.reasoning_text"}
 
 
 class _Returned(Fields):
@@ -163,7 +162,17 @@ class ResponsesBody(Conversation):
         )
 
     def reply(self, model: Model, answers: Sequence[Answer]) -> Reply:
-        return ResponsesReply(self, model, answers)
+        plain = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
+        nested = {"tools", "tool_choice", "text", "reasoning"}
+        settings = self.model_dump(include=plain)
+        settings |= self.model_dump(include=nested, by_alias=True, exclude_none=True)
+        names = {
+            _full_name(group.name, tool.name): {"name": tool.name, "namespace": group.name}
+            for group in self.tools
+            if isinstance(group, Namespace)
+            for tool in group.tools
+        }
+        return ResponsesReply(model, answers, settings, names)
 
     def _lacks(self, name: str) -> ApiError:
         if name not in _STORED:
@@ -213,123 +222,6 @@ class ResponsesBody(Conversation):
             else:
                 extend(turn, "content", _text(item.content))
         return messages
-
-
-class ResponsesReply(Reply):
-    def __init__(self, body: ResponsesBody, model: Model, answers: Sequence[Answer]) -> None:
-        super().__init__(model, answers)
-        self._body, (self._answer,), self._numbers = body, answers, itertools.count()
-        self._names = {
-            _full_name(group.name, tool.name): {"name": tool.name, "namespace": group.name}
-            for group in body.tools
-            if isinstance(group, Namespace)
-            for tool in group.tools
-        }
-
-    def whole(self) -> Json:
-        usage = Usage.of(self.answers)
-        return self._response("incomplete" if self._is_cut else "completed") | {
-            "output": [self._item(part, done=True) for part in self._answer.parts],
-            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
-            "usage": {
-                "input_tokens": usage.prompt,
-                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-                "output_tokens": usage.output,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
-                "total_tokens": usage.prompt + usage.output,
-            },
-        }
-
-    def opening(self) -> Iterator[str]:
-        for name in ("response.created", "response.in_progress"):
-            yield self._event(name, response=self._response("in_progress"))
-
-    def update(self, update: Update) -> Iterator[str]:
-        for kind, part, text in update.events:
-            item = self._item(part, done=kind == "close")
-            if kind == "open":
-                yield self._event("response.output_item.added", output_index=part.index, item=item)
-            place: Json = {"item_id": item["id"], "output_index": part.index}
-            events = self._call_events if part.kind == "call" else self._text_events
-            yield from events(kind, part, text, place)
-            if kind == "close":
-                yield self._event("response.output_item.done", output_index=part.index, item=item)
-
-    def closing(self) -> Iterator[str]:
-        response = self.whole()
-        yield self._event(f"response.{response['status']}", response=response)
-
-    def failure(self, error: ApiError) -> Iterator[str]:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
-        yield self._event("response.failed", response=response)
-
-    @property
-    def _is_cut(self) -> bool:
-        completion = self._answer.completion
-        return completion is not None and completion.finish_reason == "length"
-
-    def _call_events(self, kind: str, part: Part, text: str, place: Json) -> Iterator[str]:
-        name = "response.function_call_arguments"
-        if kind == "delta":
-            yield self._event(f"{name}.delta", **place, delta=text)
-        elif kind == "close":
-            yield self._event(f"{name}.done", **place, name=part.name, arguments=part.text)
-
-    def _text_events(self, kind: str, part: Part, text: str, place: Json) -> Iterator[str]:
-        name, place = _TEXT_EVENTS[part.kind], place | {"content_index": 0}
-        scores: Json = {"logprobs": []} if part.kind == "content" else {}
-        if kind == "open":
-            yield self._event("response.content_part.added", **place, part=_content(part, ""))
-        elif kind == "delta":
-            yield self._event(f"{name}.delta", **place, **scores, delta=text)
-        else:
-            yield self._event(f"{name}.done", **place, **scores, text=part.text)
-            yield self._event("response.content_part.done", **place, part=_content(part, part.text))
-
-    def _event(self, event: str, /, **data: Any) -> str:
-        return named_event(event, {"sequence_number": next(self._numbers)} | data)
-
-    def _item(self, part: Part, *, done: bool) -> Json:
-        is_cut = self._is_cut and part is self._answer.parts[-1]
-        item: Json = {
-            "status": "in_progress" if not done else "incomplete" if is_cut else "completed"
-        }
-        if part.kind == "call":
-            item |= {"type": "function_call", "id": f"fc_{part.id}", "call_id": f"call_{part.id}"}
-            item |= self._names.get(part.name, {"name": part.name})
-            return item | {"arguments": part.text if done else ""}
-        item["content"] = [_content(part, part.text)] if done else []
-        if part.kind == "reasoning":
-            return item | {"type": "reasoning", "id": f"rs_{part.id}", "summary": []}
-        return item | {"type": "message", "id": f"msg_{part.id}", "role": "assistant"}
-
-    def _response(self, status: str) -> Json:
-        body, sampling = self._body, self._answer.request.sampling
-        echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
-        settings = {"tools", "tool_choice", "text", "reasoning"}
-        return {
-            "id": f"resp_{self.id}",
-            "object": "response",
-            "created_at": self.created,
-            "model": self.model.target.identity.name,
-            "status": status,
-            "output": [],
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-            "store": False,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            **body.model_dump(include=echoed),
-            **body.model_dump(include=settings, by_alias=True, exclude_none=True),
-        }
-
-
-def _content(part: Part, text: str) -> Json:
-    if part.kind == "reasoning":
-        return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
 def _text(content: Content) -> str:
