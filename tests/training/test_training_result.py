@@ -56,7 +56,7 @@ def test_a_bundled_drafter_stays_the_models_own(train, model, measuring, monkeyp
     assert model.find_drafter("auto").folder.name == "own"
 
 
-def test_sharing_takes_the_drafter_and_none_of_the_answers(train, cli, tmp_path):
+def test_sharing_takes_the_drafter_and_none_of_the_answers(train, cli, folder, tmp_path):
     train("run", steps=1)
     status, command, _ = cli(
         "export", tmp_path / "run", "--format=blockdraft", "--out", tmp_path / "out"
@@ -66,3 +66,4 @@ def test_sharing_takes_the_drafter_and_none_of_the_answers(train, cli, tmp_path)
         *("config.json", "model.safetensors", "blockdraft.json", "README.md", "curve.png")
     }
     assert DrafterCheckpoint(tmp_path / "out").side.section("training")["steps"] == 1
+    assert not any(bytes(folder.parent) in path.read_bytes() for path in tmp_path.glob("out/*"))

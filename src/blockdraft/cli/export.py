@@ -15,7 +15,7 @@ from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.drafters.export.expanded import check_exportable, expand
 from blockdraft.drafters.export.folders import write_speculators, write_zlab
-from blockdraft.drafters.registry import copy_drafter
+from blockdraft.drafters.registry import share_drafter
 from blockdraft.errors import BlockdraftError, Unsupported, require_extra
 from blockdraft.files import creating, require_unused
 from blockdraft.formats.hub import locate
@@ -81,7 +81,7 @@ def _convert(drafter: DrafterCheckpoint, source: Source, layout: Layout, out: Pa
 
 def _share(drafter: DrafterCheckpoint, out: Path) -> None:
     with creating(out) as folder:
-        copy_drafter(drafter, folder)
+        share_drafter(drafter, folder)
     model = drafter.side.section("target").get("name", "MODEL")
     command = ["blockdraft", "generate", "--model", str(model), "--drafter", str(out), "Hello"]
     write(shlex.join(command) + "\n")

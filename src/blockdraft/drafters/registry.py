@@ -1,4 +1,4 @@
-"""Copies of the drafters that were trained on this machine, for `--drafter auto` to find."""
+"""Copies of drafters that were trained here, for `--drafter auto` and to share."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint
 from blockdraft.errors import BlockdraftError
-from blockdraft.files import creating
+from blockdraft.files import creating, write_json
 from blockdraft.formats.safetensors import weight_files
 from blockdraft.models.identity import Identity
 
@@ -32,17 +32,31 @@ def register(drafter: DrafterCheckpoint) -> Path:
     """Earlier ones stay, so deleting this copy brings the one before it back."""
     path = _home() / f"{time.time_ns() // 10**6}-{drafter.folder.resolve().name}"
     with creating(path) as folder:
-        copy_drafter(drafter, folder)
+        _copy(drafter, folder)
     return path
 
 
-def copy_drafter(drafter: DrafterCheckpoint, folder: Path) -> None:
+def _copy(drafter: DrafterCheckpoint, folder: Path) -> None:
     """The drafter and its card, without the answers and the state of its run."""
     source, weights = drafter.folder, weight_files(drafter.folder)
     names = ["config.json", *_DESCRIPTIONS, *["model.safetensors.index.json"] * (len(weights) > 1)]
     folder.mkdir()
     for path in filter(Path.exists, [*weights, *map(source.joinpath, names)]):
         shutil.copyfile(path, folder / path.name)
+
+
+def share_drafter(drafter: DrafterCheckpoint, folder: Path) -> None:
+    """A copy that does not tell where on this machine its model lies."""
+    _copy(drafter, folder)
+    if name := (target := drafter.side.section("target")).get("name"):
+        target = target | {"name": public_name(str(name))}
+        write_json(folder / SIDE_FILE, drafter.side.values | {"target": target})
+
+
+def public_name(model: str) -> str:
+    """A hub id as it is, and of a path only the last part."""
+    is_path = model.startswith(("/", "~", ".")) or Path(model).exists()
+    return Path(model).name if is_path else model
 
 
 def _home() -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.registry import public_name
 from blockdraft.files import replacing, write_text
 from blockdraft.training.gain import Gain
 from blockdraft.training.output.folder import CARD, RunFolder
@@ -29,7 +30,7 @@ def _digest(text: bytes) -> str:
 
 def _card(drafter: DrafterCheckpoint, gain: Gain | None) -> str:
     config, decoder, side = drafter.config, drafter.config.decoder, drafter.side
-    target, training = side.section("target")["name"], side.section("training")
+    target, training = public_name(side.section("target")["name"]), side.section("training")
     rows = {
         "Design": f"{config.arch}, of width {decoder.hidden_size} and depth {decoder.layers}",
         "Prompts": ", ".join(training["prompts"]) or "written by the model itself",
