@@ -20,7 +20,7 @@ constexpr Index kCacheBlock = 32;  // Slots in a block of the key-value cache.
 constexpr Index kQueryBatch = 24;  // Queries that share one read of the keys and values.
 constexpr Index kQuantBlock = 32;  // Consecutive inputs that share a scale.
 constexpr Index kCacheLine = 64;
-constexpr Index kPrefetch = 4096;  // Bytes by which prefetching leads a stream of weights.
+constexpr Index kPrefetch = 3072;  // Bytes by which prefetching leads a stream of weights.
 
 BLOCKDRAFT_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 BLOCKDRAFT_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }

@@ -20,6 +20,7 @@ def random_blocks(name, shape, seed=0):
     blocks[0], blocks[1] = 255, 0x80 if name == "Q8_0" else 0
     for offset in _HALVES[name]:
         halves = np.float16(random.normal(size=(*blocks.shape[:2], 1)) * 0.01)
+        halves[2:3, 0] *= offset not in (0, 80)  # A scale of zero leaves only the bias.
         blocks[..., offset : offset + 2] = halves.view(np.uint8)
     if name == "MXFP4":
         blocks[..., 0] = random.integers(118, 124, size=blocks.shape[:2])

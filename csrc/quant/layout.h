@@ -71,12 +71,17 @@ struct Layout {
   }
 
   // Lays out a run of `blocks` blocks for each output of a panel. Returns the end.
-  static char* write(const Run (&runs)[kPanel], Index blocks, char* out) {
+  static char* write(Run (&runs)[kPanel], Index blocks, char* out) {
     if constexpr (kFactored) {
       Factors& factors = *reinterpret_cast<Factors*>(out);
       for (Index output = 0; output < kPanel; ++output) {
-        factors.values[0][output] = runs[output].scale_factor;
-        if constexpr (kBiased) factors.values[1][output] = runs[output].bias_factor;
+        Run& run = runs[output];
+        if (!(run.scale_factor & 0x7fff)) {  // The tile divides by it.
+          run.scale_factor = kOne;
+          __builtin_memset(run.scales, 0, sizeof run.scales);
+        }
+        factors.values[0][output] = run.scale_factor;
+        if constexpr (kBiased) factors.values[1][output] = run.bias_factor;
       }
       out += sizeof factors;
     }
@@ -117,6 +122,8 @@ struct Layout {
   }
 
  private:
+  static constexpr uint16_t kOne = 0x3c00;  // float16
+
   struct Entries {
     uint8_t entries[16];
   };

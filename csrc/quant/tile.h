@@ -20,29 +20,34 @@ struct Quantized {
   template <Index kRows>
   static __attribute__((noinline)) void tile(Inputs x, const char* weights, Index, Rows sums,
                                              Lookahead ahead) {
-    Floats totals[kRows][2];
-    for (Index r = 0; r < kRows; ++r) __builtin_memcpy(totals[r], sums[r], sizeof totals[r]);
-    for (Index first = 0; first < x.width; first += kRunBlocks) {
-      Floats factors[1 + Layout::kBiased][2];
+    // With byte-wide scales, a run is summed in units of their factor.
+    const Index blocks_per_run = Layout::kFactored ? kRunBlocks : x.width;
+    for (Index first = 0; first < x.width; first += blocks_per_run) {
+      Floats units[2] = {splat(1), splat(1)}, bias_factors[2] = {}, totals[kRows][2] = {};
       if constexpr (Layout::kFactored) {
-        const auto& stored = *reinterpret_cast<const typename Layout::Factors*>(weights);
-        for (Index i = 0; i < 2 * (1 + Layout::kBiased); ++i) {
-          factors[i / 2][i % 2] = Layout::widen(stored.values[i / 2] + i % 2 * kLanes);
+        const auto& factors = *reinterpret_cast<const typename Layout::Factors*>(weights);
+        for (Index side = 0; side < 2; ++side) {
+          units[side] = Float16::widen(factors.values[0] + side * kLanes) / kScaleGain;
+          bias_factors[side] =
+              Float16::widen(factors.values[Layout::kBiased] + side * kLanes) / units[side];
         }
-        weights += sizeof stored;
+        weights += sizeof factors;
       }
-      const Index end = min(first + kRunBlocks, x.width);
+      const Index end = min(first + blocks_per_run, x.width);
 #pragma GCC unroll 1
       for (Index index = first; index < end; ++index, weights += sizeof(Block)) {
-        ahead.request<kBytesPerRequest>();
         const Block& block = *reinterpret_cast<const Block*>(weights);
 #pragma GCC unroll 2
         for (Index group = 0; group < Layout::kGroups; ++group) {
-          add_group({x.data + index, x.stride, 1}, block, group, factors, totals);
+          add_group({x.data + index, x.stride, 1}, block, group, bias_factors, totals, ahead);
         }
       }
+#pragma GCC unroll 16
+      for (Index i = 0; i < 2 * kRows; ++i) {
+        float* sum = sums[i / 2] + i % 2 * kLanes;
+        store(sum, multiply_add(totals[i / 2][i % 2], units[i % 2], load(sum)));
+      }
     }
-    for (Index r = 0; r < kRows; ++r) __builtin_memcpy(sums[r], totals[r], sizeof totals[r]);
   }
 
   static BLOCKDRAFT_INLINE Index requests(Index blocks) { return blocks; }
@@ -50,9 +55,13 @@ struct Quantized {
       sizeof(Block) + Layout::kFactored * sizeof(typename Layout::Factors) / kRunBlocks;
 
  private:
+  static constexpr bool kScalesHalves = Layout::kFactored && Sum::kInHalves;
+  static constexpr float kScaleGain = kScalesHalves ? 256 : 1;
+
   template <Index kRows>
   static BLOCKDRAFT_INLINE void add_group(Inputs x, const Block& block, Index group,
-                                          const Floats (*factors)[2], Floats (&totals)[kRows][2]) {
+                                          const Floats* bias_factors, Floats (&totals)[kRows][2],
+                                          Lookahead& ahead) {
     constexpr Index kQuads = Layout::kGroup / 4;
     Words dots[kRows][2];
 #pragma GCC unroll 16
@@ -61,6 +70,7 @@ struct Quantized {
     }
 #pragma GCC unroll 8
     for (Index quad = group * kQuads; quad < (group + 1) * kQuads; ++quad) {
+      ahead.request<kBytesPerRequest>(quad, kQuantBlock / 4);
       const Words low = Layout::levels(block.codes[quad / 4], quad % 4);
       const Words high = Layout::levels(block.codes[quad / 4], quad % 4 + 4);
 #pragma GCC unroll 16
@@ -72,19 +82,21 @@ struct Quantized {
       }
     }
 
-    const auto read = [&](Index kind, Index side) __attribute__((always_inline)) {
-      const Floats stored = Layout::widen(block.scales[group][kind] + side * kLanes);
-      return Layout::kFactored ? stored * factors[kind][side] : stored;
-    };
 #pragma GCC unroll 2
     for (Index side = 0; side < 2; ++side) {
-      const Floats scale = read(0, side);
-      Floats bias = read(Layout::kBiased, side);
-      if (Layout::kCentred) bias = multiply_add(scale, splat(Sum::kZero), bias);
+      const auto* scales = block.scales[group][0] + side * kLanes;
+      const Floats scale = Layout::widen(scales);
+      Floats bias = Layout::widen(block.scales[group][Layout::kBiased] + side * kLanes);
+      if (Layout::kFactored) bias *= bias_factors[side];
+      if (Layout::kCentred) bias = multiply_add(scale, splat(Sum::kZero * kScaleGain), bias);
 #pragma GCC unroll 16
       for (Index r = 0; r < kRows; ++r) {
         Floats& total = totals[r][side];
-        total = multiply_add(Sum::total(dots[r][side]), scale * x[r]->scale, total);
+        if constexpr (kScalesHalves) {
+          total = multiply_add(add_scaled_halves(dots[r][side], scales), splat(x[r]->scale), total);
+        } else {
+          total = multiply_add(Sum::total(dots[r][side]), scale * x[r]->scale, total);
+        }
         if (Layout::kBiased) total = multiply_add(bias, splat(x[r]->sums[group]), total);
       }
     }

@@ -7,8 +7,23 @@ namespace {
 
 constexpr Index kRowsPerTask = 8;
 constexpr Index kActivationsPerTask = 1 << 12;
-constexpr Index kWeightsPerTask = 1 << 17;
-constexpr Index kTasksPerThread = 4;  // More than one lets a fast thread relieve a slow one.
+constexpr Index kWeightsPerTask = 1 << 16;
+constexpr Index kMostRounds = 5;
+
+// Threads take tasks in rounds. Each round has half of what is left, so a fast thread can relieve
+// a slow one, and nobody waits long for the last task.
+Range task_units(Index units, Index task, Index tasks, Index threads) {
+  if (tasks <= threads) return Range{0, units}.part(task, tasks);
+  const Index round = task / threads, last = tasks / threads - 1;
+  const Index end = round == last ? units : units - (units >> (round + 1));
+  return Range{units - (units >> round), end}.part(task % threads, threads);
+}
+
+Index count_tasks(Index units, Index smallest, Index threads) {
+  Index rounds = 1;
+  while (rounds < kMostRounds && units >> rounds >= smallest * threads) ++rounds;
+  return std::min(units, rounds * threads);
+}
 
 // Those of the units that lie among `count` from `first` on, numbered from there.
 Range within(Range units, Index first, Index count) {
@@ -277,11 +292,10 @@ void Program::run(Index rows, const std::vector<SequenceArguments>& sequences) {
   std::vector<Index> units, tasks;
   for (const Operation& operation : operations_) {
     units.push_back(operation.units(pass));
-    const Index rounds = ceil_div(units.back(), operation.units_per_task * threads);
-    tasks.push_back(std::min(units.back(), std::min(rounds, kTasksPerThread) * threads));
+    tasks.push_back(count_tasks(units.back(), operation.units_per_task, threads));
   }
   pool_->run(tasks, [&](Index phase, Index task, Index thread) {
-    const Range range = Range{0, units[phase]}.part(task, tasks[phase]);
+    const Range range = task_units(units[phase], task, tasks[phase], threads);
     operations_[phase].run(pass, range, scratch_.data() + thread * scratch);
   });
 }

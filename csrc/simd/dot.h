@@ -48,6 +48,25 @@ BLOCKDRAFT_INLINE Words add_halves(Words v) {
 #endif
 }
 
+// The same times 256 times the lane's scale, which on x86 takes no more instructions.
+BLOCKDRAFT_INLINE Floats add_scaled_halves(Words v, const int8_t* scales) {
+#if defined(BLOCKDRAFT_512_BITS) || defined(BLOCKDRAFT_256_BITS)
+  Words places;  // Puts the lane's scale in the high byte of both its halves.
+  for (uint32_t lane = 0; lane < kLanes; ++lane) places[lane] = (lane << 8 | 0x80) * 0x10001;
+#endif
+#if defined(BLOCKDRAFT_512_BITS)
+  const __m512i bytes = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(scales));
+  const __m512i sums = _mm512_madd_epi16(__m512i(v), _mm512_shuffle_epi8(bytes, __m512i(places)));
+  return __builtin_convertvector(Ints(sums), Floats);
+#elif defined(BLOCKDRAFT_256_BITS)
+  const __m256i bytes = _mm256_set1_epi64x(load<int64_t>(scales));
+  const __m256i sums = _mm256_madd_epi16(__m256i(v), _mm256_shuffle_epi8(bytes, __m256i(places)));
+  return __builtin_convertvector(Ints(sums), Floats);
+#else
+  return __builtin_convertvector(Ints(add_halves(v)), Floats) * (256 * widen_bytes(scales));
+#endif
+}
+
 // Sums of weights of kBits bits times activations within ±127.
 //
 // Most instructions want the weights unsigned, so those come raised by `kZero`, and a sum begins at

@@ -12,12 +12,14 @@ struct Lookahead {
   uintptr_t address;
   Index step;
 
+  // A request may be made in parts, since a burst of prefetches holds up the loads behind it.
   template <Index kBytes>
-  BLOCKDRAFT_INLINE void request() {
-    for (Index offset = 0; offset < kBytes; offset += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
+  BLOCKDRAFT_INLINE void request(Index part = 0, Index parts = 1) {
+    constexpr Index kLines = ceil_div(kBytes, kCacheLine);
+    for (Index line = kLines * part / parts; line < kLines * (part + 1) / parts; ++line) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine));
     }
-    address += step;
+    if (part == parts - 1) address += step;
   }
 };
 
@@ -123,6 +125,10 @@ template <class Product>
 BLOCKDRAFT_INLINE void multiply_panel(typename Product::Inputs x, Index rows,
                                       const typename Product::Element* weights, Index stride,
                                       Rows sums, uintptr_t next) {
+  if (rows <= Product::kMaxRows) {  // The usual case needs none of the divisions below.
+    const Lookahead ahead{next, Product::kBytesPerRequest};
+    return dispatch_tile<Product>(rows, x, weights, stride, sums, ahead);
+  }
   const int tiles = ceil_div(rows, Product::kMaxRows);
   Lookahead ahead{next, ceil_div(Product::kBytesPerRequest, tiles)};
   for (int tile = 0; tile < tiles; ++tile) {
