@@ -1,38 +1,36 @@
-"""Decoding and prefill beside llama.cpp, interleaved prompt by prompt.
+"""Decoding and prefill beside llama.cpp on the same file, interleaved prompt by prompt.
 
-    python -m benchmarks.rivals.decoding PROMPTS... --llama-cpp BINARIES [--model MODEL]
+    python -m benchmarks.rivals.decoding PROMPTS... --gguf FILE --llama-cpp BINARIES
 
-Each of llama.cpp's types first tries flash attention on and off, and keeps the faster.
+llama.cpp runs with flash attention on and off, and each figure takes the faster.
 """
 
 import argparse
-import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 
-from benchmarks.rivals.llama_cpp import complete, quantized, serving, write_gguf
+from benchmarks.rivals.llama_cpp import complete, serving
 from blockdraft.api.generation import Generator
-from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
+from blockdraft.api.loading import Model, Placement
 from blockdraft.engine.request import Request
-from blockdraft.formats.hub import locate
 from blockdraft.text.loops import is_loop
 from blockdraft.text.prompts.reader import read_prompts
 
-LONG_PROMPT = np.random.default_rng(0).integers(100, 20_000, 2000).tolist()
+TOKENS_AFTER_LONG_PROMPT = 24
 
 
-def ours(generator, prompt, max_tokens):
+def ours(generator, prompt, max_tokens, may_end=True):
     """The tokens, and the seconds of prefill and of decoding."""
-    done = generator.complete(Request(prompt, max_tokens, eos_tokens=generator.model.eos_tokens))
+    ends = generator.model.eos_tokens if may_end else frozenset()
+    done = generator.complete(Request(prompt, max_tokens, eos_tokens=ends))
     return done.token_ids, done.prefill_seconds, done.decode_seconds
 
 
-def theirs(url, prompt, max_tokens):
-    reply = complete(url, prompt, max_tokens, return_tokens=True)
+def theirs(url, prompt, max_tokens, may_end=True):
+    reply = complete(url, prompt, max_tokens, return_tokens=True, ignore_eos=not may_end)
     return reply["tokens"], *(reply["timings"][f"{x}_ms"] / 1000 for x in ("prompt", "predicted"))
 
 
@@ -42,66 +40,64 @@ def rate(results):
     return np.divide(*np.sum(kept, axis=0)) if kept else np.nan
 
 
+def report(what, rates):
+    """`rates` has, for each engine, a speed on each set of prompts."""
+    rivals = [own for name, own in rates.items() if name.startswith("llama.cpp")]
+    best = max(rivals, key=np.nanmean)
+    for name, own in rates.items():
+        ratio = np.nanmean(np.divide(own, best))
+        print(f"{what}, {name}: {np.nanmean(own):.1f} tokens/s, {ratio:.2f}×", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", nargs="+")
+    parser.add_argument("prompts", nargs="*")
+    parser.add_argument("--gguf", required=True)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--types", nargs="+", default=["F16", "Q8_0", "Q4_0"])
+    parser.add_argument("--model", help="what blockdraft runs, if not the same file")
+    parser.add_argument("--quantize")
+    parser.add_argument("--drafters", nargs="*", default=["auto"], help="beside plain decoding")
+    parser.add_argument("--flash-attention", nargs="+", default=["on", "off"])
     parser.add_argument("--limit", type=int, default=4, help="prompts from each file")
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--prefill", type=int, default=len(LONG_PROMPT), help="tokens")
-    parser.add_argument(
-        "--brief", action="store_true", help="only our default against their plain decoding"
-    )
+    parser.add_argument("--prefill", type=int, nargs="*", default=[512, 4000], help="lengths")
+    parser.add_argument("--system", help="a system message, in place of the template's own")
     options = parser.parse_args()
 
-    engines, prefillers = {}, {}
-    for name, quantize in {"16-bit": None, "int8": "int8"}.items():
-        if quantize and options.types == ["F16"]:
-            continue
-        model = Model.load(options.model, Placement("native", quantize=quantize))
-        prefillers[name] = [plain := partial(ours, Generator(model, model.proposer("none")))]
-        if not options.brief:
-            engines[f"{name}, plain"] = plain
-        engines[f"{name}, default"] = partial(ours, Generator(model, model.proposer("auto")))
+    model = Model.load(options.model or options.gguf, Placement(quantize=options.quantize))
+    plain = {"plain": partial(ours, Generator(model, model.proposer("none")))}
+    drafted = {x: partial(ours, Generator(model, model.proposer(x))) for x in options.drafters}
+    opening = [{"role": "system", "content": options.system}] if options.system else []
     sets = [read_prompts(file).prompts[: options.limit] for file in options.prompts]
-    sets = [[model.tokenizer.encode(prompt) for prompt in prompts] for prompts in sets]
+    sets = [[model.tokenizer.encode([*opening, *x]) for x in prompts] for prompts in sets]
 
     with ExitStack() as stack:
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "F16.gguf"
-        write_gguf(locate(options.model), path)
-
-        def server(file, *flags):
-            command = [options.llama_cpp / "llama-server", "-m", file, "-np", 1, "-c", 2560]
-            command += ["-t", model.target.runtime.threads, "--cache-ram", 0, *flags]
-            return partial(theirs, stack.enter_context(serving(*command))[0])
-
-        for kind in options.types:
-            file = quantized(options.llama_cpp, path, kind)
-            servers = {flash: server(file, "-fa", flash) for flash in ("on", "off")}
-            best = max(servers, key=lambda x: max(rate([servers[x](sets[0][0], 32)]) for _ in "12"))
-            engines[f"llama.cpp {kind}"], prefillers[kind] = servers[best], servers.values()
-            if kind != "Q4_0" and not options.brief:
-                speculating = server(file, "-fa", best, "--spec-type", "ngram-simple")
-                engines[f"llama.cpp {kind}, ngram-simple"] = speculating
+        command = [options.llama_cpp / "llama-server", "-m", options.gguf, "-np", 1]
+        command += ["-c", max([2048, *options.prefill]) + 512, "--cache-ram", 0]
+        command += ["-t", model.target.runtime.threads]
+        for setting in options.flash_attention:
+            url, _ = stack.enter_context(serving(*command, "-fa", setting))
+            plain[f"llama.cpp -fa {setting}"] = partial(theirs, url)
+        engines = drafted | plain
+        for run in engines.values():
+            run([100, 200, 300], 4, may_end=False)
 
         rates = {name: [] for name in engines}
         for prompts in sets:
             results = [{n: run(p, options.tokens) for n, run in engines.items()} for p in prompts]
+            assert all(each[x][0] == each["plain"][0] for each in results for x in drafted)
             for name in engines:
                 rates[name].append(rate(result[name] for result in results))
-        for name, own in rates.items():
-            ratios = [
-                f"{np.nanmean(np.divide(own, rates[f'llama.cpp {kind}'])):.2f}× {kind}"
-                for kind in options.types
-            ]
-            speed = fmean(x for x in own if np.isfinite(x))
-            print(f"{name}: {speed:.1f} tokens/s; {', '.join(ratios)}", flush=True)
-        for name, runs in prefillers.items():
-            prompt = LONG_PROMPT[: options.prefill]
-            seconds = min(run(prompt, 1)[1] for run in runs)
-            print(f"prefill, {name}: {len(prompt) / seconds:.0f} tokens/s", flush=True)
+        if sets:
+            report("decoding", rates)
+
+        for length in options.prefill:
+            prompt = np.random.default_rng(0).integers(100, 20_000, length).tolist()
+            runs = {n: run(prompt, TOKENS_AFTER_LONG_PROMPT, False) for n, run in plain.items()}
+            report(f"prefill of {length}", {n: [length / x[1]] for n, x in runs.items()})
+            report(
+                f"decoding after {length}", {n: [(len(x[0]) - 1) / x[2]] for n, x in runs.items()}
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A GGUF export in llama-server, against `--paper` here on the same answers.
 
-    python -m benchmarks.rivals.exports PROMPTS... --llama-server PATH [--drafter FOLDER]
+    python -m benchmarks.rivals.exports PROMPTS... --gguf FILE --llama-server PATH
 
 It needs a llama.cpp with DFlash. Our side gets the same, possibly narrower, shortlist.
 """
@@ -12,13 +12,12 @@ from pathlib import Path
 
 import gguf
 
-from benchmarks.rivals.llama_cpp import complete, serving, write_gguf
+from benchmarks.rivals.llama_cpp import complete, serving
 from blockdraft.api.generation import Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.cli import run
 from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.request import Request
-from blockdraft.formats.hub import locate
 from blockdraft.text.prompts.reader import read_prompts
 
 
@@ -26,6 +25,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="+")
     parser.add_argument("--llama-server", required=True)
+    parser.add_argument("--gguf", required=True, help="the default model, in 16 bits")
     parser.add_argument("--drafter", default="auto")
     parser.add_argument("--limit", type=int, default=2, help="prompts from each file")
     parser.add_argument("--tokens", type=int, default=96)
@@ -35,8 +35,7 @@ def main():
     prompts = [p for file in options.prompts for p in read_prompts(file).prompts[: options.limit]]
 
     with tempfile.TemporaryDirectory() as name:
-        target, drafter = Path(name) / "target.gguf", Path(name) / "drafter.gguf"
-        write_gguf(locate(DEFAULT_MODEL), target)
+        target, drafter = options.gguf, Path(name) / "drafter.gguf"
         run(["export", options.drafter, "--format", "gguf", "--out", str(drafter)])
         variants, kind = {"--paper": checkpoint}, "draft-dflash"
         if top_k := gguf.GGUFReader(drafter).get_field("dflash.selector_top_k"):

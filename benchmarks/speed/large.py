@@ -12,30 +12,33 @@ from pathlib import Path
 
 from benchmarks.speed.shapes import QWEN3_4B, draft_seconds, random_tensors, save_paper_drafter
 from blockdraft.backends.native.drafter import NativeDrafter
+from blockdraft.backends.native.precision import Precision
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.drafters.decoder import DecoderConfig
 from blockdraft.evaluation.bench.rows import pass_seconds
 from blockdraft.files import write_json
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import WEIGHTS, save_tensors
-from blockdraft.models.checkpoint import EMBEDDING, TargetCheckpoint
+from blockdraft.models.checkpoint import TargetCheckpoint
+from blockdraft.models.families.qwen import describe_qwen3
+from blockdraft.models.spec import HEAD
 
 
 def main():
     os.environ["BLOCKDRAFT_CACHE"] = ""  # These weights will not be loaded again.
     with tempfile.TemporaryDirectory() as name:
-        folder, config = Path(name), DecoderConfig.of(Fields(QWEN3_4B, "the benchmark"))
-        shapes = config.shapes("model.") | {EMBEDDING: (config.vocab_size, config.hidden_size)}
+        folder, shapes = Path(name), describe_qwen3(Fields(QWEN3_4B, "the benchmark")).shapes()
+        del shapes[HEAD]  # It is tied.
         write_json(folder / "config.json", QWEN3_4B)
         save_tensors(folder / WEIGHTS, random_tensors(shapes))
         save_paper_drafter(folder / "drafter", QWEN3_4B)
         checkpoints = TargetCheckpoint("random", folder), DrafterCheckpoint(folder / "drafter")
-        target = NativeTarget(checkpoints[0], Runtime())
+        target = NativeTarget(checkpoints[0], Runtime(), Precision.choose(checkpoints[0]))
         drafter = NativeDrafter(checkpoints[1], target)
 
-    weights = sum(checkpoint.tensors.nbytes for checkpoint in checkpoints)
+    weights = target.precision.packed_bytes(checkpoints[0], target.runtime)
+    weights += checkpoints[1].tensors.nbytes
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"weights {weights / 1e9:.2f} GB, peak memory {peak / weights:.2f}× that")
     draft = draft_seconds(target, drafter, repeats=3, context=16)

@@ -1,6 +1,6 @@
-"""The native passes beside this machine's peaks, at long context, and two instances at once.
+"""The native passes beside this machine's bandwidth, and two instances at once.
 
-python -m benchmarks.speed.roofline [MODEL...]
+python -m benchmarks.speed.roofline [MODEL...] [--quantize int8]
 """
 
 import argparse
@@ -15,10 +15,8 @@ import numpy as np
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.backends.native.runtime import default_threads
 from blockdraft.evaluation.bench.rows import pass_seconds
-from blockdraft.formats.hub import locate
-from blockdraft.formats.safetensors import Tensors
 
-CONTEXT, PREFILL_ROWS = 200, 192
+CONTEXT, ROWS = 200, (1, 2, 3, 4, 5, 6, 8)
 
 
 def fastest(work, repeats=5):
@@ -37,13 +35,6 @@ def peak_bytes():
         return sum(x.nbytes for x in arrays) / fastest(lambda: list(pool.map(np.max, arrays)))
 
 
-def peak_flops():
-    x = np.ones((2048, 2048), np.float32)
-    flops = 2 * len(x) ** 3 / fastest(lambda: x @ x)
-    time.sleep(1)  # BLAS's threads spin for a while.
-    return flops
-
-
 def speeds(instances):
     command = [sys.executable, "-m", "blockdraft", "generate", "--json", "--max-tokens", "400"]
     command.append("Explain in detail how a bicycle works.")
@@ -56,30 +47,25 @@ def speeds(instances):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL])
-    names = parser.parse_args().models
-    bandwidth, flops = peak_bytes(), peak_flops()
-    print(f"peaks: a scan reads {bandwidth / 1e9:.1f} GB/s; BLAS does {flops / 1e9:.0f} GFLOP/s")
-    for name in names:
-        weights = Tensors(locate(name)).elements
-        for quantize, weight_bytes in ((None, 2), ("int8", 34 / 32)):
-            target = Model.load(name, Placement("native", quantize=quantize)).target
-            seconds = pass_seconds(target, CONTEXT, (1, 5, 8), repeats=9)
-            read = (weights * weight_bytes + CONTEXT * target.cache_bytes_per_token) / seconds[1]
-            prefill = pass_seconds(target, 1, [PREFILL_ROWS], repeats=2)[PREFILL_ROWS]
-            print(
-                f"{name}, {quantize or '16-bit'}: a row {seconds[1] * 1000:.1f} ms, "
-                f"{read / 1e9:.1f} GB/s ({read / bandwidth:.0%}); "
-                f"5 rows {seconds[5] / seconds[1]:.2f}×, 8 rows {seconds[8] / seconds[1]:.2f}×; "
-                f"{PREFILL_ROWS} rows {2 * weights * PREFILL_ROWS / prefill / 1e9:.0f} GFLOP/s",
-                flush=True,
-            )
-            if name == DEFAULT_MODEL:
-                seconds = pass_seconds(target, 4000, (1, 5))
-                print(f"  at context 4,000, 5 rows cost {seconds[5] / seconds[1]:.2f}× one")
-    (alone,) = speeds(1)
-    print(
-        "two instances:", ", ".join(f"{speed / alone:.0%}" for speed in speeds(2)), "of one alone"
-    )
+    parser.add_argument("--quantize")
+    parser.add_argument("--instances", action="store_true", help="also run two at once")
+    options = parser.parse_args()
+    for name in options.models:
+        target = Model.load(name, Placement("native", quantize=options.quantize)).target
+        before = peak_bytes()
+        seconds = pass_seconds(target, CONTEXT, ROWS, repeats=21)
+        bandwidth = max(before, peak_bytes())
+        size = target.precision.packed_bytes(target.checkpoint, target.runtime)
+        read = (size + CONTEXT * target.cache_bytes_per_token) / seconds[1]
+        print(
+            f"{name}, {size / 1e6:.0f} MB: a row takes {seconds[1] * 1000:.1f} ms, and reads "
+            f"{read / 1e9:.1f} GB/s, {read / bandwidth:.0%} of a scan's {bandwidth / 1e9:.1f};",
+            ", ".join(f"{rows} rows {seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:]),
+            flush=True,
+        )
+    if options.instances:
+        (alone,) = speeds(1)
+        print("two instances:", ", ".join(f"{x / alone:.0%}" for x in speeds(2)), "of one alone")
 
 
 if __name__ == "__main__":

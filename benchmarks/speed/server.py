@@ -1,6 +1,6 @@
 """The server over loopback: one stream, many clients, a second turn, and a soak.
 
-python -m benchmarks.speed.server PROMPTS... [--llama-server PATH] [--only load --clients 8 16]
+python -m benchmarks.speed.server PROMPTS... [--llama-server PATH --gguf FILE] [--only load]
 """
 
 import argparse
@@ -8,7 +8,6 @@ import json
 import random
 import re
 import sys
-import tempfile
 import time
 import urllib.error
 from collections import Counter, defaultdict
@@ -18,10 +17,9 @@ from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
 
-from benchmarks.rivals.llama_cpp import post, serving, write_gguf
+from benchmarks.rivals.llama_cpp import post, serving
 from blockdraft import LLM
 from blockdraft.api.loading import DEFAULT_MODEL
-from blockdraft.formats.hub import locate
 from blockdraft.text.prompts.reader import read_prompts
 
 SERVE = [sys.executable, "-m", "blockdraft", "serve"]
@@ -118,6 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="+")
     parser.add_argument("--llama-server")
+    parser.add_argument("--gguf", help="the default model in 16 bits, for llama-server")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 2, 4, 8, 16])
     parser.add_argument("--rounds", type=int, default=2, help="for each number of clients")
@@ -131,9 +130,7 @@ def main():
     with ExitStack() as stack:
         commands = {"default": SERVE, "none": [*SERVE, "--drafter", "none"]}
         if options.llama_server:
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "f16.gguf"
-            write_gguf(locate(DEFAULT_MODEL), path)
-            flags = ["-m", path, "-t", options.threads, "-np", 16, "-c", 16384]
+            flags = ["-m", options.gguf, "-t", options.threads, "-np", 16, "-c", 16384]
             commands["llama-server"] = [options.llama_server, *flags]
         urls = {name: stack.enter_context(serving(*each))[0] for name, each in commands.items()}
         if "stream" in options.only:

@@ -1,8 +1,10 @@
 // Every build of the kernels against scalar arithmetic, without Python, so that it can run on an
 // emulated processor. scripts/check-arm builds it.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <functional>
 #include <random>
 #include <vector>
 
@@ -19,7 +21,7 @@ void expect(bool holds, const Kernels& kernels, const char* what) {
   if (!holds && failures++ < 20) std::printf("%s: wrong %s\n", kernels.name, what);
 }
 
-// Whole numbers within ±127, which every format holds exactly. Each block has a scale of 1.
+// Whole numbers within ±127, which bytes hold exactly. Each block has a scale of 1.
 Floats whole_numbers(Index rows, Index width) {
   static std::mt19937 random;
   Floats values(rows * width);
@@ -29,56 +31,66 @@ Floats whole_numbers(Index rows, Index width) {
   return values;
 }
 
-std::vector<char> pack(const Kernels& kernels, Format format, const Floats& weights, Index width) {
-  const Index panel = kernels.panel;
-  std::vector<char> packed(4 * panel * round_up(width, kQuantBlock));
-  if (format == Format::kInt8) {
-    kernels.pack_int8(weights.data(), width, packed.data());
-    return packed;
+// Stored rows of a format. Any bytes will do for a file's blocks, if their numbers come out small.
+std::vector<char> stored_rows(const Format& format, Index rows, Index width) {
+  static std::mt19937 random;
+  std::vector<char> bytes(rows * width / format.block_weights * format.block_bytes);
+  if (!format.unpack) {
+    std::memcpy(bytes.data(), whole_numbers(rows, width).data(), bytes.size());
+    return bytes;
   }
-  for (Index column = 0; column < panel; ++column) {
-    const Index lane = column % (panel / 2), half = column / (panel / 2);
-    const Index alternated = lane / 4 * 8 + half * 4 + lane % 4;
-    for (Index k = 0; k < width; ++k) {
-      const float value = weights[column * width + k];
-      uint32_t bits;
-      std::memcpy(&bits, &value, 4);
-      const uint16_t narrow =
-          value ? (bits >> 16 & 0x8000) | ((bits >> 13 & 0x3ffff) - (112 << 10)) : 0;
-      if (format == Format::kFloat32) std::memcpy(&packed[4 * (k * panel + column)], &value, 4);
-      if (format == Format::kFloat16) std::memcpy(&packed[2 * (k * panel + column)], &narrow, 2);
-      if (format == Format::kBfloat16) {
-        std::memcpy(&packed[2 * (k * panel + alternated)], (const char*)&value + 2, 2);
-      }
-    }
+  Floats values(format.block_weights);
+  for (size_t start = 0; start < bytes.size(); start += format.block_bytes) {
+    do {
+      std::generate_n(&bytes[start], format.block_bytes, std::ref(random));
+      format.unpack(&bytes[start], values.size(), values.data());
+    } while (!std::all_of(values.begin(), values.end(), [](float x) { return std::abs(x) < 99; }));
   }
-  return packed;
+  return bytes;
 }
 
-void check_linear(const Kernels& kernels, Format format, Index rows, Index width) {
-  const Index panel = kernels.panel, blocks = ceil_div(width, kQuantBlock);
-  Floats x = whole_numbers(rows, width), weights = whole_numbers(panel, width), out(rows * panel);
-  std::vector<QuantizedBlock> quantized(rows * blocks);
-  for (Index r = 0; r < rows; ++r) kernels.quantize(&x[r * width], width, &quantized[r * blocks]);
-  const std::vector<char> packed = pack(kernels, format, weights, width);
-  const Rows inputs{x.data(), width, width}, outputs{out.data(), panel, panel};
-  kernels.linear({inputs,
-                  outputs,
-                  packed.data(),
-                  nullptr,
-                  format,
-                  Epilogue::kStore,
-                  {quantized.data(), blocks, blocks}},
-                 rows, {0, 1});
+// Unpacking is scalar code, which the Python tests compare with the gguf package.
+void check_linear(const Kernels& kernels, const Format& format, Index rows, Index width) {
+  const Index panel = kernels.panel, row_bytes = width / format.block_weights * format.block_bytes;
+  const std::vector<char> stored = stored_rows(format, panel, width);
+  Floats x = whole_numbers(rows, width), weights(panel * width), out(rows * panel), alone(panel);
+  for (Index i = 0; i < panel; ++i) {
+    if (format.unpack) format.unpack(&stored[i * row_bytes], width, &weights[i * width]);
+    if (!format.unpack) std::memcpy(&weights[i * width], &stored[i * row_bytes], row_bytes);
+  }
+  std::vector<char> packed(format.panel_bytes(width));
+  format.pack({stored.data(), row_bytes, row_bytes}, width, Floats(width, 1).data(), packed.data());
+
+  Matrix<const char> inputs{reinterpret_cast<const char*>(x.data()), 4 * width, 4 * width};
+  const Index bytes = ceil_div(width, kQuantBlock) * format.input_block_bytes;
+  std::vector<char> quantized(rows * bytes);
+  for (Index r = 0; format.quantize_inputs && r < rows; ++r) {
+    format.quantize_inputs(&x[r * width], width, &quantized[r * bytes]);
+    inputs = {quantized.data(), bytes, bytes};
+  }
+  const auto multiply = [&](Index first, Floats& results) {
+    const Projection weight{&format, packed.data(), Index(packed.size()), nullptr,
+                            inputs.from(first)};
+    const Linear op{weight, {}, {results.data(), panel, panel}, Epilogue::kStore, 1, 0};
+    kernels.linear(op, rows - first, {0, 1});
+  };
+  multiply(0, out);
+  multiply(rows - 1, alone);
+  expect(std::equal(alone.begin(), alone.end(), out.end() - panel), kernels, "lone row");
+
+  const bool is_lossy = !format.unpack && std::strcmp(format.name, "int8");
   for (Index i = 0; i < rows * panel; ++i) {
-    float sum = 0;
-    for (Index k = 0; k < width; ++k) sum += inputs[i / panel][k] * weights[i % panel * width + k];
-    expect(out[i] == sum, kernels, "product");
+    double sum = 0, size = 0;
+    for (Index k = 0; k < width; ++k) {
+      const double term = double{x[i / panel * width + k]} * weights[i % panel * width + k];
+      sum += term, size += std::abs(term);
+    }
+    expect(std::abs(out[i] - sum) <= (is_lossy ? 0.1 : 1e-5) * size, kernels, format.name);
   }
 }
 
 // One head over a chain, with no rotation.
-void check_attention(const Kernels& kernels, Format format, Index rows, Index dim) {
+void check_attention(const Kernels& kernels, bool half, Index rows, Index dim) {
   Floats qkv = whole_numbers(rows, 3 * dim), angles(dim), out(rows * dim);
   for (float& value : qkv) value /= 64;
   std::fill_n(angles.begin(), dim / 2, 1);
@@ -86,9 +98,10 @@ void check_attention(const Kernels& kernels, Format format, Index rows, Index di
   Floats keys(round_up(rows, kCacheBlock) * heads.padded_dim()), values(keys.size());
   std::vector<int32_t> parents(rows);
   for (Index row = 0; row < rows; ++row) parents[row] = row - 1;
-  const Sequence sequence{keys.data(), values.data(), parents.data(), 1, 0, 0, rows, format};
-  kernels.rotate({heads, {angles.data(), 0, dim}, nullptr, nullptr, 0}, sequence, 0, {0, rows});
-  const Attention op{heads, {out.data(), dim, dim}, 0, true};
+  const Index blocks = ceil_div(rows, kCacheBlock);
+  const Sequence sequence{keys.data(), values.data(), parents.data(), blocks, 1, 0, 0, rows, half};
+  kernels.rotate({heads, {angles.data(), 0, dim}, {}, nullptr, nullptr, 0}, sequence, 0, {0, rows});
+  const Attention op{heads, {out.data(), dim, dim}, 0, true, 1 / std::sqrt(float(dim)), 0};
   kernels.attend(op, sequence, 0, {0, rows}, Floats(op.scratch_floats(rows)).data());
 
   for (Index row = 0; row < rows; ++row) {
@@ -109,7 +122,9 @@ void check_attention(const Kernels& kernels, Format format, Index rows, Index di
 
 void check_norm(const Kernels& kernels, Index width) {
   Floats x = whole_numbers(1, width), ones(width, 1), out(width);
-  kernels.norm({{x.data(), width, width}, {out.data(), width, width}, ones.data(), 0}, {0, 1});
+  kernels.norm(
+      {{x.data(), width, width}, {out.data(), width, width}, ones.data(), 0, Epilogue::kStore},
+      {0, 1});
   double squares = 0;
   for (const float value : x) squares += value * value;
   for (Index i = 0; i < width; ++i) {
@@ -136,12 +151,12 @@ void check_ceilings(const Kernels& kernels, Index panels) {
 int main() {
   for (const Kernels* kernels : supported_kernels()) {
     for (Index rows = 1; rows < 110; rows += 1 + rows / 12 * 9) {
-      for (const Format format :
-           {Format::kFloat32, Format::kFloat16, Format::kBfloat16, Format::kInt8}) {
-        check_linear(*kernels, format, rows, 1 + 7 * rows);
+      for (Index i = 0; i < kernels->format_count; ++i) {
+        const Format& format = kernels->formats[i];
+        check_linear(*kernels, format, rows, round_up(17 + 47 * (rows % 9), format.block_weights));
       }
-      check_attention(*kernels, Format::kFloat32, rows, 38);
-      check_attention(*kernels, Format::kFloat16, rows, 64);
+      check_attention(*kernels, false, rows, 38);
+      check_attention(*kernels, true, rows, 64);
       check_norm(*kernels, rows);
       check_ceilings(*kernels, rows);
     }

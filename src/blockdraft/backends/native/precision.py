@@ -55,8 +55,9 @@ def _matrices(spec: ModelSpec) -> list[Projection]:
 
 def _int4(spec: ModelSpec) -> dict[Projection, str]:
     """Four bits, but more for the matrices whose errors cost most for their size."""
-    formats = dict.fromkeys(_matrices(spec), "int4") | {spec.head: "int6"}
-    for layer in spec.layers:
+    formats = dict.fromkeys(_matrices(spec), "int4") | {spec.head: "int5"}
+    for index, layer in enumerate(spec.layers):
         formats[layer.mixer.body.v] = "int6"
-        formats[layer.feed_forward.body.down] = "int5"
+        if not 0.45 <= index / len(spec.layers) < 0.7:
+            formats[layer.feed_forward.body.down] = "int5"
     return formats
