@@ -12,7 +12,7 @@ import shlex
 import sys
 import time
 from collections import defaultdict
-from statistics import median
+from typing import NamedTuple
 
 from benchmarks.rivals.llama_cpp import post, serving
 
@@ -88,25 +88,47 @@ def histories():
         yield messages
 
 
-def replay(name, url, max_tokens):
-    def ask(**body):
-        body |= {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
-        return json.load(post(f"{url}/v1/chat/completions", body))
+class Turn(NamedTuple):
+    first: float  # Seconds until the first token.
+    total: float
+    tokens: int
 
-    ask(messages=[{"role": "user", "content": "Count to ten."}], max_tokens=16)  # Maps the weights.
-    tools, total = [definition(tool, *rest) for tool, rest in TOOLS.items()], 0.0
-    for turn, messages in enumerate(histories(), 1):
-        started = time.perf_counter()
-        reply = ask(messages=messages, tools=tools, max_tokens=max_tokens)
-        total += (seconds := time.perf_counter() - started)
-        usage, (choice,) = reply["usage"], reply["choices"]
+    def seconds_for(self, tokens):
+        return self.first + (self.total - self.first) * (tokens - 1) / max(self.tokens - 1, 1)
+
+
+def ask(url, **body):
+    body |= {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    started, times = time.perf_counter(), []
+    for line in post(f"{url}/v1/chat/completions", body):
+        if line.startswith(b"data: {"):
+            times.append(time.perf_counter() - started)
+            usage = json.loads(line.removeprefix(b"data: ")).get("usage")
+    return Turn(times[0], times[-1], usage["completion_tokens"]), usage
+
+
+def replay(name, url, max_tokens):
+    ask(url, messages=[{"role": "user", "content": "Count to ten."}], max_tokens=16)  # A warm-up.
+    tools = [definition(tool, *rest) for tool, rest in TOOLS.items()]
+    for number, messages in enumerate(histories(), 1):
+        turn, usage = ask(url, messages=messages, tools=tools, max_tokens=max_tokens)
         print(
-            f"{name}, turn {turn}: {seconds:.1f} s; read {usage['prompt_tokens']} tokens "
-            f"({usage['prompt_tokens_details']['cached_tokens']} cached), "
-            f"wrote {usage['completion_tokens']} ({choice['finish_reason']})",
+            f"{name}, turn {number}: read {usage['prompt_tokens']} tokens "
+            f"({usage['prompt_tokens_details']['cached_tokens']} cached) in {turn.first:.1f} s, "
+            f"wrote {turn.tokens} in {turn.total - turn.first:.1f} s",
             flush=True,
         )
-    return total
+        yield turn
+
+
+def report(ours, theirs):
+    """Rounding makes the servers' texts differ, so each turn is also cut to the shorter answer."""
+    shorter = [min(a.tokens, b.tokens) for a, b in zip(ours, theirs, strict=True)]
+    whole = [sum(turn.total for turn in turns) for turns in (ours, theirs)]
+    equal = [sum(map(Turn.seconds_for, turns, shorter)) for turns in (ours, theirs)]
+    for label, (a, b) in {"end to end": whole, "at equal lengths": equal}.items():
+        print(f"{label}: blockdraft {a:.1f} s, llama-server {b:.1f} s, {b / a:.2f}×")
 
 
 def main():
@@ -123,16 +145,12 @@ def main():
         "blockdraft": ours,
         "llama-server": [*shlex.split(options.llama_server), "-c", 8192],
     }
-    seconds = defaultdict(list)
+    shared, turns = ["--model", options.gguf, "--threads", options.threads], defaultdict(list)
     for _ in range(options.rounds):
         for name, command in commands.items():
-            with serving(*command, "--model", options.gguf, "--threads", options.threads) as (
-                url,
-                _,
-            ):
-                seconds[name].append(replay(name, url, options.tokens))
-    ours, theirs = (median(seconds[name]) for name in commands)
-    print(f"blockdraft {ours:.1f} s, llama-server {theirs:.1f} s: {theirs / ours:.2f}×")
+            with serving(*command, *shared) as (url, _):
+                turns[name] += replay(name, url, options.tokens)
+    report(*turns.values())
 
 
 if __name__ == "__main__":
