@@ -115,6 +115,15 @@ def test_a_crowd_leaves_the_drafter_out_but_still_copies(monkeypatch):
     assert drafter.drafts < 10 and jobs[0].steps < 450
 
 
+@pytest.mark.parametrize(("left", "drafts"), [(5, False), (100, True)])
+def test_the_drafter_returns_after_a_crowd_unless_the_end_is_near(monkeypatch, left, drafts):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES["five rows free"])
+    drafter = simulation.drafter(0.8)
+    requests = [Request(RANDOM_TEXT[:1], 100 + more) for more in [0] * 15 + [left]]
+    tiny.run(simulation, TreeProposer(drafter, lookup=False), *requests)
+    assert (drafter.drafts > 1) == drafts
+
+
 def test_a_batch_speculates_from_its_first_steps(monkeypatch):
     simulation = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 1 + 0.005 * rows)
     assert simulation.speedup(0.8, jobs=8, length=200) > 2

@@ -15,6 +15,8 @@ from blockdraft.engine.tree import Tree
 
 logger = logging.getLogger(__name__)
 
+_ROWS_PER_TOKEN_LEFT = 8
+
 
 @dataclass
 class _Feed:
@@ -46,6 +48,11 @@ class DraftingProposer(Proposer):
         feed.unread_rows += len(feed.unread[-1])
         while window and feed.unread_rows - len(feed.unread[0]) >= window:
             feed.unread_rows -= len(feed.unread.popleft())
+
+    def is_late(self, job: Job) -> bool:
+        """Whether a job has gone without drafts until too little is left to repay catching up."""
+        unread = self._feeds[job].unread_rows if self.drafter else 0
+        return unread > _ROWS_PER_TOKEN_LEFT * job.max_depth and job.steps > 2 * job.max_depth
 
     def draft(self, jobs: Sequence[Job]) -> dict[Job, Draft]:
         """Drafts for those of the jobs that have a use for one."""

@@ -94,7 +94,8 @@ class TreeProposer(DraftingProposer):
         budget.jobs = len(jobs)
         limit = budget.limit(len(jobs), max_rows)
         crowded = budget.is_crowded(limit)
-        self._drafts = self.draft(jobs) if not crowded and budget.wants_draft() else {}
+        drafting = not crowded and budget.wants_draft()
+        self._drafts = self.draft([x for x in jobs if not self.is_late(x)]) if drafting else {}
         self._least_order = _CROWDED_ORDER if crowded and not budget.is_probing else 0
         self._roots = {
             job: _Node(job, (job.tokens[-1],), self._lookups[job].suffix) for job in jobs
