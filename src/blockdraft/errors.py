@@ -33,6 +33,7 @@ class Unsupported(BlockdraftError):
     """A well-formed model has a feature that only PyTorch can run."""
 
     def __init__(self, feature: str) -> None:
+        self.feature = feature
         self.obstacle = f"{feature} does not run on the native back end"
         super().__init__(f"{self.obstacle}; use a checkpoint without that")
 

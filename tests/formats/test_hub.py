@@ -125,12 +125,19 @@ def test_a_checkpoint_is_its_small_files_the_indexed_shards_and_its_adapter(hub)
     wanted += ["additional_chat_templates/tool_use.jinja", "model.safetensors.index.json"]
     hub.offer(*wanted, "model-old.safetensors", "m.gguf", "model.bin", "code.py", "onnx/a.json")
     hub.files[wanted[-1]] = json.dumps({"weight_map": dict(enumerate(shards))})
+    hub.files["config.json"] = "{}"
     folder = locate("o/r")
     assert sorted(hub.sent) == sorted(wanted)
     (folder / "adapter_model.safetensors").unlink()
     assert (locate("o/r") / "adapter_model.safetensors").exists()
     hub.down = True
     assert locate("o/r") == folder
+
+
+def test_an_adapter_alone_is_found_again_without_the_hub(hub):
+    hub.offer("adapter_config.json", "adapter_model.safetensors")
+    folder, hub.down = locate("o/r", ["tokenizer.json"]), True
+    assert locate("o/r", ["tokenizer.json"]) == folder
 
 
 def test_paths_of_gguf_files(tmp_path):

@@ -3,8 +3,6 @@
 import importlib.util
 import logging
 import os
-import platform
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +30,7 @@ from blockdraft.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 Name = str | os.PathLike[str]
 
 
@@ -154,41 +153,37 @@ def _choose_runner(source: Source, placement: Placement) -> Callable[[], LoadedT
         raise BlockdraftError(
             "a GGUF file runs on the native back end; drop --backend, --device and --compile"
         )
-    device = placement.device
-    if device is None and not (source.gguf or placement.stays_on_cpu):
-        device = _accelerator()
     # Only the native back end is exact, so a Mac's GPU must be asked for.
-    chosen = placement.needs_torch or device == "cuda"
+    chosen = placement.needs_torch or (not (source.gguf or placement.stays_on_cpu) and _has_cuda())
     obstacle = None
     if not chosen:
         try:
-            return partial(_load_native, source.checkpoint(), placement)
+            checkpoint = source.checkpoint()
         except Unsupported as error:
             obstacle = error.obstacle
-        if source.gguf:
-            raise BlockdraftError(f"{obstacle}, as a GGUF must; use the model's safetensors")
+        else:
+            if placement.quantize and checkpoint.is_quantized:
+                raise BlockdraftError(f"{source.name} is quantised already; drop --quantize")
+            return partial(_load_native, checkpoint, placement)
         if placement.backend == "native":
             raise BlockdraftError(f"{obstacle}; use --backend torch")
         if placement.quantize:
             raise BlockdraftError(f"{obstacle}; drop --quantize")
     require_extra("torch", f"{obstacle}, so it" if obstacle else "this")
-    return partial(_load_torch, source, placement, device or "cpu", obstacle)
+    return partial(_load_torch, source, placement, obstacle)
 
 
 def _load_native(checkpoint: TargetCheckpoint, placement: Placement) -> LoadedTarget:
     name, runtime = checkpoint.identity.name, Runtime(placement.threads)
-    if placement.quantize and checkpoint.is_quantized:
-        raise BlockdraftError(f"{name} is quantised already; drop --quantize")
     precision = Precision.choose(checkpoint, placement.quantize)
     require_room(name, precision.packed_bytes(checkpoint, runtime), available_memory())
     return NativeTarget(checkpoint, runtime, precision)
 
 
-def _load_torch(
-    source: Source, placement: Placement, device: str, obstacle: str | None
-) -> LoadedTarget:
-    from blockdraft.backends.pytorch.loading import checked_device, load_model
+def _load_torch(source: Source, placement: Placement, obstacle: str | None) -> LoadedTarget:
+    from blockdraft.backends.pytorch.loading import accelerator, checked_device, load_model
 
+    device = placement.device or accelerator() or "cpu"
     model = load_model(source.name, source.path, checked_device(device))
     if obstacle and device == "cpu":
         logger.info("using PyTorch on the CPU, which is slow: %s", obstacle)
@@ -217,12 +212,11 @@ def _wrap(model: Any, name: str, placement: Placement) -> LoadedTarget:
     return adopt(model, name, compiled=placement.compile)
 
 
-def _accelerator() -> str | None:
-    """Asks PyTorch only where there may be a GPU, because importing it takes seconds."""
-    drivers = any(Path(path).exists() for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
-    apple = sys.platform == "darwin" and platform.machine() == "arm64"
-    if not (drivers or apple) or not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        return None
+def _has_cuda() -> bool:
+    """Asks PyTorch only where there is a driver, because importing it takes seconds."""
+    has_driver = any(Path(path).exists() for path in _GPU_DRIVERS)
+    if not has_driver or not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return False
     from blockdraft.backends.pytorch.loading import accelerator
 
-    return accelerator()
+    return accelerator() == "cuda"

@@ -1,6 +1,5 @@
 """Typed access to the values of a config file."""
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -14,15 +13,21 @@ def _is_index(value: object) -> TypeGuard[int]:
 
 
 def _is_positive(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and 0 < value <= sys.float_info.max
+    """It and its inverse must fit a float32."""
+    return isinstance(value, int | float) and 1e-35 < value < 1e35
 
 
 class Fields:
-    """A config's values. Null counts as absent; a value without a default is required."""
+    """A config's values. Null counts as absent; a value without a default is required.
 
-    def __init__(self, values: Mapping[str, Any], source: object) -> None:
+    If the values were translated, `spelling` gives errors the source's own word for a key.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], source: object, spelling: Mapping[str, str] | None = None
+    ) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.source, self._given = source, values
+        self.source, self._given, self._spelling = source, values, spelling or {}
 
     @classmethod
     def read(cls, path: Path) -> "Fields":
@@ -33,7 +38,8 @@ class Fields:
 
     def error(self, key: str, wanted: str) -> BlockdraftError:
         found = f"is {self.values[key]!r:.60}" if key in self else "is missing"
-        return BlockdraftError(f"{key} in {self.source} {found}; it must be {wanted}")
+        name = self._spelling.get(key, key)
+        return BlockdraftError(f"{name} in {self.source} {found}; it must be {wanted}")
 
     def integer(
         self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int | None = None
@@ -56,7 +62,7 @@ class Fields:
     def number(self, key: str, default: float | None = None) -> float:
         value = self.values.get(key, default)
         if not _is_positive(value):
-            raise self.error(key, "a positive number")
+            raise self.error(key, "a positive number of ordinary size")
         return float(value)
 
     def numbers(self, key: str, count: int) -> list[float]:
@@ -90,8 +96,9 @@ class Fields:
 
     def overlaid(self, values: Mapping[str, Any]) -> "Fields":
         """These fields, with `values` taking precedence."""
-        return Fields({**self._given, **Fields(values, self.source).values}, self.source)
+        given = Fields(values, self.source).values
+        return Fields({**self._given, **given}, self.source, self._spelling)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
         """Here null differs from absence: it turns a default off."""
-        return Fields({**defaults, **self._given}, self.source)
+        return Fields({**defaults, **self._given}, self.source, self._spelling)

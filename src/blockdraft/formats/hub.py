@@ -75,6 +75,8 @@ def _snapshot(repo: str) -> Path | None:
 
 
 def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
+    if (folder / _ADAPTER_WEIGHTS).exists() and not (folder / "config.json").exists():
+        return True  # An adapter alone. Weights come last, and its base has the rest.
     names = ["config.json", *needs, *[_ADAPTER_WEIGHTS] * (folder / _ADAPTER_CONFIG).exists()]
     return all(file.exists() for file in [*map(folder.joinpath, names), *weight_files(folder)])
 

@@ -30,8 +30,8 @@ class Adapted(Checkpoint):
     """`rename` turns the name of a tensor in the adapter into that of the base's."""
 
     def __init__(self, base: Checkpoint, folder: Path, rename: Callable[[str], str | None]) -> None:
-        self._config = config = Fields.read(folder / ADAPTER_CONFIG)
-        _require_plain(config)
+        refuse_other_adapters(folder)
+        self._config = Fields.read(folder / ADAPTER_CONFIG)
         self._base, self._adapter = base, Tensors(folder / _ADAPTER_WEIGHTS)
         self.source, self.shapes = folder, base.shapes
         self.files = [*base.files, *self._adapter.files, folder / ADAPTER_CONFIG]
@@ -54,17 +54,17 @@ class Adapted(Checkpoint):
                 self._factored[name] = stored, other, self._scale(factor[1], rank)
         self._adapter.check(expected)
 
-    def changes(self, name: str) -> bool:
+    def _changes(self, name: str) -> bool:
         return name in self._replaced or name in self._factored
 
     def format_of(self, name: str) -> str:
-        if not self.changes(name):
+        if not self._changes(name):
             return self._base.format_of(name)
         # bfloat16 would round away much of a small change, and float32 would halve the speed.
         return "F32" if self._base.format_of(name) == "F32" else "F16"
 
     def weight(self, name: str) -> Weight:
-        if not self.changes(name):
+        if not self._changes(name):
             return self._base.weight(name)
         replaced = self._replaced.get(name)
         merged = self._adapter.floats(replaced) if replaced else self._base.floats(name)
@@ -84,7 +84,11 @@ class Adapted(Checkpoint):
         return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
 
 
-def _require_plain(config: Fields) -> None:
+def refuse_other_adapters(folder: Path) -> None:
+    """Raise if the folder holds an adapter that is not plain LoRA."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return
+    config = Fields.read(folder / ADAPTER_CONFIG)
     kind, start = config.values.get("peft_type"), config.values.get("init_lora_weights", True)
     faults = [f"peft_type {kind}"] * (kind != "LORA")
     faults += [f"init_lora_weights {start}"] * (start not in _STARTS_THAT_KEEP_THE_BASE)

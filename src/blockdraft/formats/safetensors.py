@@ -21,9 +21,11 @@ _TYPES = FLOAT_FORMATS | _INTEGER_TYPES | {"BOOL": np.bool_}
 
 def weight_files(folder: Path) -> list[Path]:
     """The files in which a checkpoint's weights should be."""
-    index = folder / f"{WEIGHTS}.index.json"
-    if (folder / WEIGHTS).exists() or not index.exists():
-        return [folder / WEIGHTS]
+    whole, index, config = (folder / x for x in (WEIGHTS, f"{WEIGHTS}.index.json", "config.json"))
+    if config.is_file() and (named := read_json(config).get("transformers_weights")):
+        whole = index = folder / str(named)
+    if index.suffix != ".json" or not index.exists() or (whole != index and whole.exists()):
+        return [whole]
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict):
         raise BlockdraftError(f"{index} has no weight_map; download the model again")

@@ -65,6 +65,10 @@ class Checkpoint(ABC):
     def weight(self, name: str) -> Weight:
         """It may map the file, whose pages are then released with it."""
 
+    def stored_name(self, name: str) -> str:
+        """What the files call a weight, or would."""
+        return name
+
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
@@ -82,22 +86,24 @@ class Checkpoint(ABC):
         remedy = "its settings and its weights must come from the same model"
         readable = _KERNELS.stored_formats
         for name, shape in expected.items():
+            stored = self.stored_name(name)
             if name not in self.shapes:
-                raise BlockdraftError(f"{self.source} lacks the tensor {name}; {remedy}")
+                raise BlockdraftError(f"{self.source} lacks the tensor {stored}; {remedy}")
             if self.format_of(name) not in readable:
                 raise BlockdraftError(
-                    f"{name} in {self.source} is {self.format_of(name)}, which blockdraft cannot "
-                    "read; use a 16-bit checkpoint, or a GGUF such as Q4_K_M or Q8_0"
+                    f"{stored} in {self.source} is {self.format_of(name)}, which blockdraft "
+                    "cannot read; use a 16-bit checkpoint, or a GGUF such as Q4_K_M or Q8_0"
                 )
             if self.shapes[name] != shape:
                 raise BlockdraftError(
-                    f"{name} in {self.source} has shape {self.shapes[name]}, not {shape}; {remedy}"
+                    f"{stored} in {self.source} has shape {self.shapes[name]}, not {shape}; "
+                    f"{remedy}"
                 )
         for name in self.shapes:
             if name not in expected and not name.endswith(redundant):
                 raise BlockdraftError(
-                    f"{self.source} has the tensor {name}, which blockdraft cannot apply; "
-                    "use a checkpoint without that feature"
+                    f"{self.source} has the tensor {self.stored_name(name)}, which "
+                    "blockdraft cannot apply; use a checkpoint without that feature"
                 )
 
 
@@ -108,6 +114,9 @@ class Renamed(Checkpoint):
         self.source, self.files = inner.source, inner.files
         self.shapes = {name: inner.shapes[stored] for name, stored in stored_names.items()}
         self._inner, self._stored_names = inner, stored_names
+
+    def stored_name(self, name: str) -> str:
+        return self._stored_names.get(name, name)
 
     def format_of(self, name: str) -> str:
         return self._inner.format_of(self._stored_names[name])

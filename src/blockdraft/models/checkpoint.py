@@ -31,7 +31,7 @@ class TargetCheckpoint:
             head_dim=spec.layers[0].mixer.body.head_dim,
             layers=len(spec.layers),
             max_positions=spec.max_positions,
-            eos_tokens=frozenset(contents.config.integers("eos_token_id", ())),
+            eos_tokens=contents.eos_tokens,
         )
 
     @cached_property

@@ -8,20 +8,36 @@ from blockdraft.formats.fields import Fields
 from blockdraft.models.spec import ModelSpec
 
 
+def sizes(
+    vocabulary: int, width: int, mlp: int, layers: int, heads: int, context: int
+) -> dict[str, Any]:
+    """The defaults that every family has."""
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "max_position_embeddings": context,
+    }
+
+
 @dataclass(frozen=True)
 class Gguf:
     """How llama.cpp's converter writes a family."""
 
     architecture: str
     interleaved: bool = False  # Whether it reorders each head's query and key rows.
-    # More of the config, given the file's own settings without the architecture's name.
-    config: Callable[[Fields], Mapping[str, Any]] = lambda settings: {}
+    # The settings that only this family has: each one's name in a config, and in a file.
+    keys: Mapping[str, str] = field(default_factory=dict)
+    # What a file leaves unsaid, given the config that it does give.
+    implied: Callable[[Fields], Mapping[str, Any]] = lambda config: {}
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
     describe: Callable[[Fields], ModelSpec]
-    # transformers' values for what a config.json may leave out, where they are not Llama's.
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # transformers' values for what a config.json leaves out, as a multimodal model's often does.
+    defaults: Mapping[str, Any]
     gguf: Gguf | None = None  # None if its files go by another family's name.

@@ -38,7 +38,7 @@ class Parts:
         hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         kv_heads = config.integer("num_key_value_heads", heads)
         if heads % kv_heads:
-            raise config.error("num_key_value_heads", "a divisor of num_attention_heads")
+            raise config.error("num_key_value_heads", f"a divisor of the {heads} query heads")
         head_dim = config.integer("head_dim", hidden_size // heads, maximum=_LARGEST)
         if head_dim % 2:
             raise config.error("head_dim", "even")
@@ -137,4 +137,6 @@ def sliding_layers(config: Fields, by_default: Callable[[int], bool]) -> list[bo
 
 
 def window_of(config: Fields) -> int:
-    return config.integer("sliding_window", 0, minimum=0)
+    """0 for none, which is also what a window as long as the context comes to."""
+    window = config.integer("sliding_window", 0, minimum=0)
+    return window if window < config.integer("max_position_embeddings", 2**31 - 1) else 0

@@ -10,6 +10,7 @@ from blockdraft.errors import Unsupported
 from blockdraft.formats.fields import Fields
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,11 @@ class Rotary:
         growing_queries: bool = False,
     ) -> "Rotary":
         nested = config.section("rope_scaling") or config.section("rope_parameters")
-        rope = config.overlaid({"rope_type": nested.get("type"), **nested})
+        if any(isinstance(value, dict) for value in nested.values()):
+            raise Unsupported("this architecture with rope_parameters for each kind of layer")
+        # As in transformers, the original length alone is taken from the top level first.
+        outer = {_ORIGINAL: config.values.get(_ORIGINAL)}
+        rope = config.overlaid({"rope_type": nested.get("type"), **nested}).overlaid(outer)
         share = rope.number("partial_rotary_factor", 1)
         if share != 1 and not partial:
             raise Unsupported("this architecture with a partial_rotary_factor")
@@ -51,7 +56,7 @@ class Rotary:
             return cls(kind, base, tuple(frequencies))
 
         longest = rope.integer("max_position_embeddings")
-        original = rope.integer("original_max_position_embeddings", longest)
+        original = rope.integer(_ORIGINAL, longest)
         frequencies, scale = _stretched(rope, kind, frequencies, base, original, longest)
         growth = rope.number("llama_4_scaling_beta") if grows else 0
         return cls(kind, base, tuple(frequencies), scale, growth, original)

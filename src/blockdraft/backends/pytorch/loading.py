@@ -17,7 +17,7 @@ from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.errors import BlockdraftError, first_line, require_extra
-from blockdraft.formats.lora import ADAPTER_CONFIG
+from blockdraft.formats.lora import ADAPTER_CONFIG, refuse_other_adapters
 from blockdraft.formats.safetensors import Tensors
 from blockdraft.models.sources.folder import base_folder
 
@@ -78,6 +78,7 @@ def load_model(name: str, folder: Path, device: torch.device) -> Any:
                 ignore_mismatched_sizes=True,  # So that they are named below.
             )
     except Exception as error:  # Each model and each quantiser fails in its own way.
+        refuse_other_adapters(folder)  # transformers loads only some of them.
         raise BlockdraftError(
             f"transformers cannot load {name} ({first_line(error)}); it must be a causal language "
             "model that this version knows, since remote code is not run"
@@ -90,6 +91,7 @@ def load_model(name: str, folder: Path, device: torch.device) -> Any:
         ("has no place for the tensor", spare),
     ]:
         if keys:
+            refuse_other_adapters(folder)
             raise BlockdraftError(
                 f"{name} {fault} {min(keys)}; config.json and the weights must come from one model"
             )

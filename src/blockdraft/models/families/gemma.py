@@ -7,7 +7,7 @@ from typing import Any
 
 from blockdraft.errors import Unsupported
 from blockdraft.formats.fields import Fields
-from blockdraft.models.family import Family, Gguf
+from blockdraft.models.family import Family, Gguf, sizes
 from blockdraft.models.parts import Parts, sliding_layers, window_of
 from blockdraft.models.rotary import Rotary
 from blockdraft.models.spec import Branch, Layer, ModelSpec
@@ -58,34 +58,25 @@ def _rotary_settings(config: Fields) -> tuple[Fields, Fields]:
     )
 
 
-def _from_gguf(settings: Fields) -> dict[str, Any]:
-    # The file omits the scores' scale. Only the 27B of each generation differs from the head size.
-    head_dim = settings.integer("attention.key_length")
-    if settings.integer("block_count") in (46, 62):
-        head_dim = settings.integer("embedding_length") // settings.integer("attention.head_count")
-    caps = {key: settings.values.get(key) for key in _CAPS if key in settings}
-    return caps | {
-        "query_pre_attn_scalar": head_dim,
-        "rope_local_base_freq": settings.values.get("rope.freq_base_swa"),
-    }
+def _implied(config: Fields) -> dict[str, Any]:
+    # A file omits the scores' scale. Only the 27B of each generation differs from the head size.
+    scalar = config.integer("head_dim")
+    if config.integer("num_hidden_layers") in (46, 62):
+        scalar = config.integer("hidden_size") // config.integer("num_attention_heads")
+    implied = {"query_pre_attn_scalar": scalar}
+    if config.values["model_type"] == "gemma2":  # Its first files lack these.
+        return implied | {x: _SECOND[x] for x in ("sliding_window", *_CAPS) if x not in config}
+    return (
+        implied if config.values.get("sliding_window") else implied | {"sliding_window_pattern": 1}
+    )
 
 
 _CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-# The config of a multimodal Gemma leaves out whatever has these values.
-_DEFAULTS = {
-    **{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
-    **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
-    **{"query_pre_attn_scalar": 256, "sliding_window": 4096, "tie_word_embeddings": True},
-}
-GEMMA2 = Family(
-    "gemma2",
-    describe,
-    defaults=_DEFAULTS | _CAPS | {"vocab_size": 256000, "max_position_embeddings": 8192},
-    gguf=Gguf("gemma2", config=_from_gguf),
-)
-GEMMA3 = Family(
-    "gemma3_text",
-    describe,
-    defaults=_DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072},
-    gguf=Gguf("gemma3", config=_from_gguf),
-)
+_SECOND = sizes(vocabulary=256000, width=2304, mlp=9216, layers=26, heads=8, context=8192)
+_SECOND |= {"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
+_SECOND |= {"sliding_window": 4096, "tie_word_embeddings": True, **_CAPS}
+_THIRD = _SECOND | dict.fromkeys(_CAPS) | {"vocab_size": 262208, "max_position_embeddings": 131072}
+_KEYS = {key: key for key in _CAPS}
+_KEYS_3 = _KEYS | {"rope_local_base_freq": "rope.freq_base_swa"}
+GEMMA2 = Family("gemma2", describe, _SECOND, Gguf("gemma2", keys=_KEYS, implied=_implied))
+GEMMA3 = Family("gemma3_text", describe, _THIRD, Gguf("gemma3", keys=_KEYS_3, implied=_implied))

@@ -5,7 +5,7 @@ from typing import Any
 
 from blockdraft.errors import Unsupported
 from blockdraft.formats.fields import Fields
-from blockdraft.models.family import Family, Gguf
+from blockdraft.models.family import Family, Gguf, sizes
 from blockdraft.models.parts import Parts, fused
 from blockdraft.models.rotary import Rotary
 from blockdraft.models.spec import Layer, ModelSpec
@@ -46,19 +46,22 @@ def _require_attention_only(config: Fields) -> None:
         raise Unsupported("Granite with Mamba among its layer_types")
 
 
-def _from_gguf(settings: Fields) -> dict[str, Any]:
-    if not settings.flag("rope.scaling.finetuned", True):  # Its way of saying "unrotated".
+def _implied(config: Fields) -> dict[str, Any]:
+    if not config.flag("rotated", True):
         raise Unsupported("Granite without rotary positions")
-    head_dim = settings.integer("embedding_length") // settings.integer("attention.head_count")
-    return {
-        "attention_multiplier": settings.values.get("attention.scale") or max(head_dim, 1) ** -0.5,
-        "embedding_multiplier": settings.values.get("embedding_scale"),
-        "residual_multiplier": settings.values.get("residual_scale"),
-        "logits_scaling": settings.values.get("logit_scale"),
-    }
+    usual = config.integer("head_dim") ** -0.5
+    return {"attention_multiplier": config.values.get("attention_multiplier") or usual}
 
 
-GRANITE = Family("granite", describe, gguf=Gguf("granite", interleaved=True, config=_from_gguf))
-GRANITE4 = Family(
-    "granitemoehybrid", describe, {"num_local_experts": 8, "shared_intermediate_size": 1024}
-)
+_KEYS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "rotated": "rope.scaling.finetuned",
+}
+_DEFAULTS = sizes(vocabulary=32000, width=4096, mlp=11008, layers=32, heads=32, context=2048)
+_FOURTH = _DEFAULTS | {"num_local_experts": 8, "shared_intermediate_size": 1024}
+_GGUF = Gguf("granite", interleaved=True, keys=_KEYS, implied=_implied)
+GRANITE = Family("granite", describe, _DEFAULTS, _GGUF)
+GRANITE4 = Family("granitemoehybrid", describe, _FOURTH)

@@ -1,7 +1,7 @@
 """Llama 2 and 3, SmolLM2, and the many models in their shape."""
 
 from blockdraft.formats.fields import Fields
-from blockdraft.models.family import Family, Gguf
+from blockdraft.models.family import Family, Gguf, sizes
 from blockdraft.models.parts import Parts
 from blockdraft.models.rotary import Rotary
 from blockdraft.models.spec import Layer, ModelSpec
@@ -18,4 +18,5 @@ def describe(config: Fields) -> ModelSpec:
     return parts.model(config, layer)
 
 
-LLAMA = Family("llama", describe, gguf=Gguf("llama", interleaved=True))
+_DEFAULTS = sizes(vocabulary=32000, width=4096, mlp=11008, layers=32, heads=32, context=2048)
+LLAMA = Family("llama", describe, _DEFAULTS, Gguf("llama", interleaved=True))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from blockdraft.formats.fields import Fields
-from blockdraft.models.family import Family, Gguf
+from blockdraft.models.family import Family, Gguf, sizes
 from blockdraft.models.parts import Parts, fused, window_of
 from blockdraft.models.rotary import Rotary
 from blockdraft.models.spec import Layer, ModelSpec
@@ -12,13 +12,8 @@ from blockdraft.models.spec import Layer, ModelSpec
 def describe(config: Fields) -> ModelSpec:
     parts = Parts.read(config)
     rope = config.section("rope_scaling") or config.section("rope_parameters")
-    if rope.get("rope_type", rope.get("type")) in (
-        "su",
-        "yarn",
-        "longrope",
-    ):  # All one kind.
-        original = config.integer("original_max_position_embeddings")
-        rope = rope | {"rope_type": "longrope", "original_max_position_embeddings": original}
+    if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # Its older names.
+        rope = rope | {"rope_type": "longrope"}
     rotary = Rotary.read(config.overlaid({"rope_scaling": rope}), parts.head_dim, partial=True)
 
     def layer(i: int) -> Layer:
@@ -31,13 +26,6 @@ def describe(config: Fields) -> ModelSpec:
     return parts.model(config, layer)
 
 
-PHI3 = Family(
-    "phi3",
-    describe,
-    defaults={
-        "rms_norm_eps": 1e-5,
-        "max_position_embeddings": 4096,
-        "original_max_position_embeddings": 4096,
-    },
-    gguf=Gguf("phi3"),
-)
+_DEFAULTS = sizes(vocabulary=32064, width=3072, mlp=8192, layers=32, heads=32, context=4096)
+_DEFAULTS |= {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}
+PHI3 = Family("phi3", describe, _DEFAULTS, Gguf("phi3"))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from blockdraft.formats.fields import Fields
-from blockdraft.models.family import Family, Gguf
+from blockdraft.models.family import Family, Gguf, sizes
 from blockdraft.models.parts import Parts, sliding_layers, window_of
 from blockdraft.models.rotary import Rotary
 from blockdraft.models.spec import Layer, ModelSpec
@@ -39,6 +39,7 @@ def describe_qwen3(config: Fields) -> ModelSpec:
     return parts.model(config, layer)
 
 
-_DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+_DEFAULTS = sizes(vocabulary=151936, width=4096, mlp=22016, layers=32, heads=32, context=32768)
+_DEFAULTS |= {"num_key_value_heads": 32}
 QWEN2 = Family("qwen2", describe_qwen2, _DEFAULTS, Gguf("qwen2"))
 QWEN3 = Family("qwen3", describe_qwen3, _DEFAULTS | {"head_dim": 128}, Gguf("qwen3"))

@@ -1,7 +1,7 @@
 """SmolLM3: Llama, with every fourth layer unrotated."""
 
 from blockdraft.formats.fields import Fields
-from blockdraft.models.family import Family, Gguf
+from blockdraft.models.family import Family, Gguf, sizes
 from blockdraft.models.parts import Parts, sliding_layers, window_of
 from blockdraft.models.rotary import Rotary
 from blockdraft.models.spec import Layer, ModelSpec
@@ -31,14 +31,7 @@ def describe(config: Fields) -> ModelSpec:
     return parts.model(config, layer)
 
 
-SMOLLM3 = Family(
-    "smollm3",
-    describe,
-    defaults={
-        "num_key_value_heads": 4,
-        "max_position_embeddings": 32768,
-        "rope_theta": 2e6,
-        "tie_word_embeddings": True,
-    },
-    gguf=Gguf("smollm3", interleaved=True),
-)
+_DEFAULTS = sizes(vocabulary=128256, width=2048, mlp=11008, layers=36, heads=16, context=32768)
+_DEFAULTS |= {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
+_GGUF = Gguf("smollm3", interleaved=True, keys={"no_rope_layers": "attention.rope_pattern"})
+SMOLLM3 = Family("smollm3", describe, _DEFAULTS, _GGUF)

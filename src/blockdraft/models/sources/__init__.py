@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from blockdraft.formats.fields import Fields
 from blockdraft.formats.weights import Checkpoint
 from blockdraft.models.spec import ModelSpec
 
@@ -10,5 +9,5 @@ from blockdraft.models.spec import ModelSpec
 class Contents(NamedTuple):
     spec: ModelSpec
     weights: Checkpoint  # Under the spec's names, and checked against it.
-    config: Fields
+    eos_tokens: frozenset[int]  # Beside those that its tokenizer knows.
     names: tuple[str, ...]  # What the checkpoint says that the model is called.

@@ -7,7 +7,7 @@ from blockdraft.errors import BlockdraftError, Unsupported
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.hub import locate
 from blockdraft.formats.lora import ADAPTER_CONFIG, Adapted
-from blockdraft.formats.safetensors import Tensors
+from blockdraft.formats.safetensors import Tensors, weight_files
 from blockdraft.formats.weights import Checkpoint, Renamed
 from blockdraft.models.families import FAMILIES
 from blockdraft.models.sources import Contents
@@ -27,7 +27,7 @@ _TEXT_TENSOR = re.compile(
 
 def base_folder(folder: Path) -> Path:
     """Where config.json and the weights are. An adapter saved alone names another folder."""
-    if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+    if not (folder / ADAPTER_CONFIG).exists() or any(map(Path.exists, weight_files(folder))):
         return folder
     adapter = Fields.read(folder / ADAPTER_CONFIG)
     if not isinstance(name := adapter.values.get("base_model_name_or_path"), str):
@@ -41,22 +41,25 @@ def base_folder(folder: Path) -> Path:
 def read_folder(folder: Path) -> Contents:
     base = base_folder(folder)
     outer = Fields.read(base / "config.json")
-    if "quantization_config" in outer:
-        raise Unsupported("a checkpoint with a quantization_config")
+    if "dflash_config" in outer or "speculators_config" in outer:
+        raise BlockdraftError(f"{base} is a drafter, not a model; give it as --drafter")
     config = _text_config(outer)
+    multimodal = config is not outer
+    for key in ("quantization_config", "per_layer_config"):
+        if outer.values.get(key) or config.values.get(key):
+            raise Unsupported(f"a checkpoint with a {key}")
+    if not config.flag("is_causal", True):
+        raise Unsupported("a model without is_causal")
     if not (family := FAMILIES.get(kind := str(config.values.get("model_type")))):
         raise Unsupported(f"the architecture {kind:.40}")
-    config = config.with_defaults({"max_position_embeddings": 2048, **family.defaults})
-    spec = family.describe(config)
-
-    multimodal = "text_config" in outer
+    spec = family.describe(config := config.with_defaults(family.defaults))
 
     def rename(stored: str) -> str | None:
         if not (match := _TEXT_TENSOR.fullmatch(stored)):
             return None if multimodal else stored
         return match[1] if match[1].startswith("lm_head") else f"model.{match[1]}"
 
-    tensors = Tensors(base / str(outer.values.get("transformers_weights", "")))
+    tensors = Tensors(base)
     names = {name: stored for stored in tensors.shapes if (name := rename(stored))}
     # A tied pair may be stored under either name. As in transformers, two tensors stay two.
     if config.flag("tie_word_embeddings") and (table := names.get(EMBEDDING) or names.get(HEAD)):
@@ -66,16 +69,15 @@ def read_folder(folder: Path) -> Contents:
     if (folder / ADAPTER_CONFIG).exists():
         weights = Adapted(weights, folder, rename)
 
-    if (generation := base / "generation_config.json").exists():
-        ends = Fields.read(generation).integers("eos_token_id", ())
-        config = config.overlaid({"eos_token_id": config.integers("eos_token_id", ()) + ends})
-    return Contents(spec, weights, config, (str(outer.values.get("_name_or_path", "")),))
+    generation = {place / "generation_config.json" for place in (base, folder)}
+    settings = [outer, config, *(Fields.read(path) for path in generation if path.exists())]
+    ends = frozenset(token for each in settings for token in each.integers("eos_token_id", ()))
+    return Contents(spec, weights, ends, (str(outer.values.get("_name_or_path", "")),))
 
 
 def _text_config(config: Fields) -> Fields:
     if not (usual := _MULTIMODAL.get(kind := str(config.values.get("model_type")))):
         return config
     text = config.nested("text_config").with_defaults({"model_type": usual})
-    ends = config.integers("eos_token_id", ()) + text.integers("eos_token_id", ())
     tied = config.flag("tie_word_embeddings", not kind.startswith("llava"))
-    return text.overlaid({"eos_token_id": ends, "tie_word_embeddings": tied or None})
+    return text.overlaid({"tie_word_embeddings": tied or None})

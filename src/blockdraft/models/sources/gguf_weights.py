@@ -36,17 +36,19 @@ class GgufWeights(Checkpoint):
                     name=f"blk.{index}.{stored.name}", offset=offset
                 )
 
-        self._stored: dict[str, _Stored] = {}
-        for module, stored in modules.items():
-            for suffix in (".weight", ".bias"):
-                if stored.name + suffix in file.shapes:
-                    self._stored[module + suffix] = stored._replace(name=stored.name + suffix)
-        used = {stored.name for stored in self._stored.values()}
-        self._stored |= {name: _Stored(name) for name in file.shapes if name not in used}
+        needed = {}
+        for name in spec.shapes():
+            module, _, kind = name.rpartition(".")
+            needed[name] = modules[module]._replace(name=f"{modules[module].name}.{kind}")
+        used = {stored.name for stored in needed.values()}
+        self._stored = {name: _Stored(name) for name in file.shapes if name not in used} | needed
         self.shapes = {}
         for name, stored in self._stored.items():
-            rows, *rest = file.shapes[stored.name]
-            self.shapes[name] = (len(range(rows)[stored.rows]), *rest)
+            if shape := file.shapes.get(stored.name):
+                self.shapes[name] = (len(range(shape[0])[stored.rows]), *shape[1:])
+
+    def stored_name(self, name: str) -> str:
+        return self._stored[name].name
 
     def format_of(self, name: str) -> str:
         return self._file.types[self._stored[name].name]
