@@ -1,11 +1,15 @@
 """A few runs of real models with their bundled drafters."""
 
+import json
+
+import gguf
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
 from drafters.test_drafters import authors_scores, draft_of, scores_of
+from ggufs import save_gguf, tensors_of, vocabulary_of
 
 from blockdraft.api.generation import Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
@@ -41,6 +45,33 @@ def test_tokens_and_logits_match_transformers(real, real_reference):
     np.testing.assert_allclose(
         tiny.feed(real.target, real.target.new_cache(0), prompt)[0], expected, atol=1e-3
     )
+
+
+def test_granite_matches_transformers():
+    folder = locate("ibm-granite/granite-4.0-350m")
+    granite = Model.load(folder, Placement("native"))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = granite.tokenizer.encode(QUESTION)
+    logits, _ = tiny.feed(granite.target, granite.target.new_cache(0), prompt)
+    np.testing.assert_allclose(logits, tiny.logits_of(reference, prompt), atol=1e-3)
+
+
+def test_a_gguf_file_of_any_name_gets_the_bundled_drafter(cli, real_reference, tmp_path):
+    kind, tensors = gguf.GGMLQuantizationType.Q8_0, tensors_of(real_reference)
+    tensors = {name: (kind, gguf.quantize(x, kind)) for name, x in tensors.items() if x.ndim == 2}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
+    vocabulary = vocabulary_of(tokenizer, len(tokenizer), "smollm")
+    path = save_gguf(tmp_path / "sha256-0123", real_reference, metadata=vocabulary, tensors=tensors)
+
+    question = QUESTION[0]["content"]
+    options = "generate", question, "--model", path, "--max-tokens=48", "--temperature=0", "--json"
+    (_, drafted, notes), (_, plain, _) = (
+        cli(*options, "--no-lookup"),
+        cli(*options, "--drafter=none"),
+    )
+    drafted, plain = json.loads(drafted), json.loads(plain)
+    assert drafted["token_ids"] == plain["token_ids"] and "reverse" in plain["text"]
+    assert drafted["accepted_guesses"] > 5 and len(notes.splitlines()) == 1  # Only the speed.
 
 
 @pytest.mark.parametrize(("size", "temperature"), [("135M", 0), ("135M", 0.7), ("360M", 0)])

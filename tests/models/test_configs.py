@@ -2,15 +2,17 @@
 
 import copy
 import json
+import os
+import random
 import shutil
 
 import pytest
 import tiny
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from variants import FAMILIES, made_from
 
 from blockdraft import LLM, BlockdraftError
 
+ROUNDS = int(os.environ.get("BLOCKDRAFT_FUZZ_ROUNDS", 1500)) // 60
 ODD_VALUES = [
     *(None, True, False, 0, -1, 1, 3, 2**31 - 2, 10**400, 0.5, 1e-320, 1e308, float("nan")),
     *("", "text", "two\nlines", "\ud800", "{{", [], [[]], [None], [-1], [2**31 - 1], ["text"]),
@@ -62,11 +64,36 @@ def folders(folder, drafter_folder, tmp_path_factory):
     return model, shutil.copytree(drafter_folder, root / "drafter")
 
 
-@settings(max_examples=300)
-@given(data=st.data(), value=st.sampled_from(ODD_VALUES))
-def test_any_value_in_a_config_gives_text_or_a_clear_error(folders, data, value):
-    choices = [mutation for folder in folders for mutation in mutations(folder)]
-    generates(folders, *data.draw(st.sampled_from(choices)), value)
+def test_any_value_in_a_config_gives_text_or_a_clear_error(folders):
+    choices, choose = [x for folder in folders for x in mutations(folder)], random.Random(0).choice
+    answers = sum(generates(folders, *choose(choices), choose(ODD_VALUES)) for _ in range(300))
+    assert 60 < answers < 240  # Many keys mean nothing to blockdraft, and many do.
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_value_in_a_familys_config_gives_text_or_a_clear_error(family, tmp_path):
+    folders, choose = (
+        (tiny.save(made_from(FAMILIES[family]), tmp_path), "none"),
+        random.Random(family).choice,
+    )
+    choices = [x for x in mutations(tmp_path) if x[0].name == "config.json"]
+    answers = sum(generates(folders, *choose(choices), choose(ODD_VALUES)) for _ in range(ROUNDS))
+    assert 0 < answers < ROUNDS
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention_bias", None),
+        ("rope_scaling", {}),
+        ("rms_norm_eps", 1),
+        ("eos_token_id", []),
+        ("use_cache", "text"),
+    ],
+)
+def test_values_that_a_reader_must_take(folders, key, value):
+    file, values, path = next(x for x in mutations(folders[0]) if x[2] == (key,))
+    assert generates(folders, file, values, path, value)
 
 
 @pytest.mark.parametrize(
