@@ -15,7 +15,8 @@ include_directories(csrc)
 set(EXACT_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_kernels NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/bindings/module.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp csrc/sampling/screen.cpp)
+  csrc/bindings/module.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp
+  csrc/runtime/experts.cpp csrc/runtime/recurrent.cpp csrc/sampling/screen.cpp)
 target_compile_options(_kernels PRIVATE ${EXACT_FLAGS})
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 

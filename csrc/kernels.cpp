@@ -1,6 +1,7 @@
 // Compiled once for each instruction set; each build contributes one table.
 #include "ops/attention.h"
 #include "ops/linear.h"
+#include "ops/recurrent.h"
 #include "ops/rowwise.h"
 #include "quant/formats.h"
 
@@ -8,8 +9,10 @@ namespace blockdraft {
 namespace {
 
 constexpr Kernels table(const char* name) {
-  return {name,     kPanel, kFormats, sizeof kFormats / sizeof(Format), linear, ceilings, norm,
-          convolve, rotate, attend};
+  return {name,     kPanel,   kFormats, sizeof kFormats / sizeof(Format),
+          linear,   ceilings, norm,     gate,
+          convolve, rotate,   attend,   filter,
+          delta};
 }
 
 }  // namespace

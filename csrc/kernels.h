@@ -19,6 +19,7 @@ using Index = std::ptrdiff_t;
 constexpr Index kCacheBlock = 32;  // Slots in a block of the key-value cache.
 constexpr Index kQueryBatch = 24;  // Queries that share one read of the keys and values.
 constexpr Index kQuantBlock = 32;  // Consecutive inputs that share a scale.
+constexpr Index kStateStrip = 32;  // Columns of a recurrent state that lie together.
 constexpr Index kCacheLine = 64;
 constexpr Index kPrefetch = 3072;  // Bytes by which prefetching leads a stream of weights.
 
@@ -29,6 +30,10 @@ struct Range {
   Index begin, end;
 
   BLOCKDRAFT_INLINE Index size() const { return end - begin; }
+  // Its part among `count` from `first` on, numbered from there.
+  BLOCKDRAFT_INLINE Range within(Index first, Index count) const {
+    return {begin > first ? begin - first : 0, end - first < count ? end - first : count};
+  }
   // The `index`th of `count` nearly equal parts.
   BLOCKDRAFT_INLINE Range part(Index index, Index count) const {
     return {begin + size() * index / count, begin + size() * (index + 1) / count};
@@ -77,8 +82,8 @@ struct Format {
 };
 
 // What becomes of a result: it replaces the output, is added to it, or (linear only) replaces it
-// once it is multiplied by the SiLU or the GELU of a gate.
-enum class Epilogue { kStore, kAdd, kSwiglu, kGeglu };
+// once it is multiplied by the SiLU or the GELU of a gate. The last is gpt-oss's, which clips both.
+enum class Epilogue { kStore, kAdd, kSwiglu, kGeglu, kClippedSwiglu };
 
 // A packed matrix, and the inputs in the form that it reads.
 struct Projection {
@@ -97,9 +102,19 @@ struct Linear {
   float cap;  // If not 0, a result x becomes cap * tanh(x / cap).
 };
 
+enum class Activation { kIdentity, kSigmoid, kSilu, kGelu };
+
+// x * activation(gate), where a gate of one column serves the whole row.
+struct Gating {
+  Rows x, gate, out;
+  Activation activation;
+  Epilogue epilogue;
+};
+
 struct Norm {
   Rows x, out;
   const float* weight;
+  Index size;  // Each run of so many columns is normalised by itself.
   float eps;
   Epilogue epilogue;
 };
@@ -150,6 +165,7 @@ struct Rotation : Heads {
   Rows query_scales;  // [rows, 1], or of no width.
   const float *q_norm, *k_norm;  // [head_dim], or null
   float eps;
+  bool caches;  // Otherwise there are only queries, for another layer's keys and values.
 };
 
 struct Attention : Heads {
@@ -157,6 +173,48 @@ struct Attention : Heads {
   Index window;      // A query sees keys fewer than this many positions away; 0 for no limit.
   bool causal;       // A row sees its ancestors if set, and its whole sequence otherwise.
   float scale, cap;  // Of scores, as for a linear layer.
+  const float*
+      sinks;  // [heads], or null: a score that takes part in the softmax, and has no value.
+};
+
+// The rows of a pass that belong to one sequence, for the layers that keep a state.
+struct Recurrence {
+  float* state;
+  Rows log;                 // An entry for each row after the `kept` ones.
+  const int32_t* accepted;  // Entries of the last pass, which the state has yet to take in.
+  const int32_t* parents;
+  Index accepted_count, first_row, rows;
+  Index kept;  // The first so many rows are a chain that is certain to be committed.
+};
+
+// Where an operation's floats lie in the state, and in each entry of the log.
+struct Stateful {
+  Index state_offset, log_offset;
+};
+
+// A causal convolution of each channel, along a row's ancestors.
+struct Filter : Stateful {
+  Rows x, out;
+  const float* weights;  // [taps, x.width], the newest input's last
+  const float* bias;     // or null
+  Index taps;
+};
+
+// A gated delta net.
+struct Delta : Stateful {
+  Rows qkv;    // [rows, 2 * key_heads * key_dim + heads * value_dim]
+  Rows gates;  // [rows, 2 * heads]: the strength of each head's update, then its time step
+  Rows out;
+  const float *rates, *time_biases;  // [heads]: the state decays by exp(-rate * softplus(time))
+  Index heads, key_heads, key_dim, value_dim;
+  bool tiled;  // Whether heads take the key heads in turn, rather than in groups.
+
+  BLOCKDRAFT_INLINE Index padded_dim() const { return round_up(value_dim, kStateStrip); }
+  BLOCKDRAFT_INLINE Index log_floats() const { return key_dim + 1 + padded_dim(); }
+  static BLOCKDRAFT_INLINE Index scratch_floats(Index key_dim, const Recurrence& sequence) {
+    return sequence.rows * (2 * key_dim + 2) +
+           (sequence.rows - sequence.kept) * key_dim * kStateStrip;
+  }
 };
 
 struct Kernels {
@@ -169,10 +227,13 @@ struct Kernels {
   void (*ceilings)(const float* estimates, const float* spreads, float reach, Index panels,
                    float* out);
   void (*norm)(const Norm&, Range rows);
+  void (*gate)(const Gating&, Index row);
   void (*convolve)(const Convolution&, const Sequence&, Index row);
   void (*rotate)(const Rotation&, const Sequence&, Index kv_head, Range rows);
   // Queries are numbered row by row, over the heads that share `kv_head`.
   void (*attend)(const Attention&, const Sequence&, Index kv_head, Range queries, float* scratch);
+  void (*filter)(const Filter&, const Recurrence&, Range channels);
+  void (*delta)(const Delta&, const Recurrence&, Index head, float* scratch);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels,

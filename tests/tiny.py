@@ -62,8 +62,9 @@ def model(family="llama", seed=0, **changes):
         transformers.AutoConfig.for_model(family, **settings)
     )
     with torch.no_grad():
-        for parameter in made.parameters():
-            if parameter.ndim == 1:  # Norms and biases start out too tidy to show a mistake.
+        for name, parameter in made.state_dict().items():
+            # Norms and biases start out too tidy to show a mistake.
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
     return made.eval()
 

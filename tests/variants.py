@@ -32,6 +32,12 @@ GRANITE4 = MULTIPLIERS | {
     "mamba_n_heads": 4,
 }
 GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 12}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_key_head_dim": 10, "head_dim": 16}
+DELTA_NET |= {"linear_num_value_heads": 6, "linear_value_head_dim": 37, "initializer_range": 0.1}
+GEMMA4 = {"family": "gemma4_text", "sliding_window": 9, "global_head_dim": 16}
+GEMMA4 |= {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 0}
+ALTERNATING = ["sliding_attention", "full_attention"]
 
 
 def rotary(scaling=(), **more):
@@ -77,6 +83,32 @@ FAMILIES = {
     },
     "phi 3": {"family": "phi3", "sliding_window": 9},
     "phi 4": {"family": "phi3", **longrope(3, 64, partial_rotary_factor=0.5)},
+    "qwen3 moe": {"family": "qwen3_moe", **EXPERTS, "norm_topk_prob": True},
+    "qwen3.5": {"family": "qwen3_5_text", **DELTA_NET},
+    "qwen3.5 moe": {
+        **{"family": "qwen3_5_moe_text", **DELTA_NET, **EXPERTS},
+        "shared_expert_intermediate_size": 19,
+    },
+    "gemma 4": {
+        **{**GEMMA4, "layer_types": 2 * ALTERNATING, "final_logit_softcapping": 3.0},
+        **{
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 7,
+        },
+    },
+    "gemma 4 moe": {
+        **{**GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        **{"enable_moe_block": True, **EXPERTS, "top_k_experts": 3, "layer_types": 2 * ALTERNATING},
+    },
+    "gpt-oss": {
+        **{"family": "gpt_oss", "sliding_window": 9, "intermediate_size": 32},
+        **{"num_local_experts": 5, "num_experts_per_tok": 2, "initializer_range": 0.3},
+    },
+    "lfm2": {
+        **{"family": "lfm2", "layer_types": ["conv", "conv", "full_attention", "conv"]},
+        "block_multiple_of": 8,
+    },
 }
 VARIANTS = FAMILIES | {
     "tied": {"tie_word_embeddings": True},
@@ -96,12 +128,18 @@ VARIANTS = FAMILIES | {
     "gemma 2 scaled": {"family": "gemma2", **GEMMA, "query_pre_attn_scalar": 5, **BIASED},
     "gemma 3 plain": {"family": "gemma3_text", **GEMMA, "num_hidden_layers": 7},
     "phi 3 short": {"family": "phi3", **longrope(6, 512)},
+    "qwen3 moe in places": {
+        **{"family": "qwen3_moe", **EXPERTS, "use_sliding_window": True, "sliding_window": 9},
+        **{"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    },
+    "lfm2 biased": {"family": "lfm2", "full_attn_idxs": [1], "conv_bias": True, "conv_L_cache": 1},
 }
 
 
 def made_from(settings, **changes):
     made = tiny.model(**settings | changes)
     made.set_attn_implementation("eager")  # The others drop Gemma 2's cap.
+    made.set_experts_implementation("eager")  # The other needs round sizes.
     return made
 
 

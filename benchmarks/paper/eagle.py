@@ -13,7 +13,8 @@ from blockdraft._kernels import find_largest
 from blockdraft.arrays import to_float32
 from blockdraft.backends.native.activations import Activations, buffer
 from blockdraft.backends.native.cache import CacheLayout, KVCache
-from blockdraft.backends.native.layers import DecoderLayer, Residual
+from blockdraft.backends.native.layers import DecoderLayer
+from blockdraft.backends.native.layers.residual import Residual
 from blockdraft.backends.native.packing import Packer, pack
 from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.backends.pytorch.linear import Linear

@@ -117,7 +117,14 @@ NB_MODULE(_kernels, m) {
       .value("STORE", Epilogue::kStore)
       .value("ADD", Epilogue::kAdd)
       .value("SWIGLU", Epilogue::kSwiglu)
-      .value("GEGLU", Epilogue::kGeglu);
+      .value("GEGLU", Epilogue::kGeglu)
+      .value("CLIPPED_SWIGLU", Epilogue::kClippedSwiglu);
+
+  nb::enum_<Activation>(m, "Activation")
+      .value("IDENTITY", Activation::kIdentity)
+      .value("SIGMOID", Activation::kSigmoid)
+      .value("SILU", Activation::kSilu)
+      .value("GELU", Activation::kGelu);
 
   nb::class_<Kernels>(m, "Kernels")
       .def_ro("name", &Kernels::name)
@@ -146,12 +153,23 @@ NB_MODULE(_kernels, m) {
            "epilogue"_a = Epilogue::kStore, nb::kw_only(), "scale"_a = 1.f, "cap"_a = 0.f)
       .def("norm", &Program::norm, array("x"), array("weight"), "eps"_a, array("out"),
            "epilogue"_a = Epilogue::kStore)
+      .def("gate", &Program::gate, array("x"), array("gate"), array("out"),
+           "activation"_a = Activation::kIdentity, "epilogue"_a = Epilogue::kStore)
       .def("copy", &Program::copy, array("x"), array("out"))
       .def("convolve", &Program::convolve, array("x"), array("base"), array("delta"), array("out"),
            "epilogue"_a)
       .def("rotate", &Program::rotate, array("qkv"), "place"_a, array("angles").none(),
-           array("query_scales").none(), array("q_norm").none(), array("k_norm").none(), "eps"_a)
+           array("query_scales").none(), array("q_norm").none(), array("k_norm").none(), "eps"_a,
+           nb::kw_only(), "caches"_a = true)
       .def("attend", &Program::attend, array("qkv"), "place"_a, array("out"), nb::kw_only(),
-           "window"_a, "causal"_a, "scale"_a, "cap"_a)
+           "window"_a, "causal"_a, "scale"_a, "cap"_a, array("sinks") = nb::none())
+      .def("filter", &Program::filter, array("x"), array("weights"), array("bias").none(),
+           array("out"))
+      .def("delta", &Program::delta, array("qkv"), array("gates"), array("rates"),
+           array("time_biases"), array("out"), nb::kw_only(), "key_heads"_a, "tiled"_a)
+      .def("experts", &Program::experts, array("x"), array("logits"), "weights"_a, array("out"),
+           "epilogue"_a, nb::kw_only(), "inner"_a, "chosen"_a, "renormalise"_a,
+           array("scales").none())
+      .def_prop_ro("state_floats", &Program::state_floats)
       .def("run", &Program::run, "rows"_a, array("segments"));
 }

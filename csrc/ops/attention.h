@@ -36,8 +36,8 @@ void mask_scores(const Attention& op, const Sequence& sequence, Index row, Range
 
 // Turns one row's masked scores into unnormalised weights, and returns their sum.
 float exponentiate(const Attention& op, const Sequence& sequence, Index row, Range slots,
-                   float* scores) {
-  Floats peaks = splat(-kInfinity);
+                   float sink, float* scores) {
+  Floats peaks = splat(sink);
   for (Index s = slots.begin; s < slots.end; s += kLanes) peaks = max(peaks, load(scores + s));
   const float peak = max_lanes(peaks);
   for (Index s = slots.begin; s < slots.end; s += kLanes) {
@@ -58,7 +58,7 @@ float exponentiate(const Attention& op, const Sequence& sequence, Index row, Ran
     for (Index node = slot - sequence.start; node >= 0; node = sequence.parents[node]) ++position;
     sums[position % kLanes] += scores[slot];
   }
-  return sum_lanes(sums);
+  return sum_lanes(sums) + exp_negative(splat(sink - peak))[0];
 }
 
 template <class Line>
@@ -74,9 +74,9 @@ void attend_batch(const Attention& op, const Sequence& sequence, Index kv_head, 
   const Rows q{scratch, padded, dim}, mixed{q[count], padded, dim};
   const Rows scores{mixed[count], slots.end, slots.end};
   const auto row_of = [&](Index i) { return (queries.begin + i) / group; };
+  const auto head_of = [&](Index i) { return kv_head * group + (queries.begin + i) % group; };
   const auto head_in = [&](Rows rows, Index i) {
-    const Index head = kv_head * group + (queries.begin + i) % group;
-    return rows[sequence.first_row + row_of(i)] + head * dim;
+    return rows[sequence.first_row + row_of(i)] + head_of(i) * dim;
   };
   const auto address = [](const Element* data) { return reinterpret_cast<uintptr_t>(data); };
 
@@ -104,7 +104,8 @@ void attend_batch(const Attention& op, const Sequence& sequence, Index kv_head, 
       store(scores[i] + s, soft_cap(load(scores[i] + s), op.cap));
     }
     mask_scores(op, sequence, row_of(i), slots, scores[i]);
-    totals[i] = exponentiate(op, sequence, row_of(i), slots, scores[i]);
+    const float sink = op.sinks ? op.sinks[head_of(i)] : -kInfinity;
+    totals[i] = exponentiate(op, sequence, row_of(i), slots, sink, scores[i]);
   }
 
   for (Index block = blocks.begin; block < blocks.end; ++block) {

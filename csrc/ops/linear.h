@@ -21,6 +21,12 @@ BLOCKDRAFT_INLINE void emit(const Linear& op, float* out, Index column, Floats r
   }
 }
 
+BLOCKDRAFT_INLINE Floats clipped_swiglu(Floats gate, Floats x) {
+  const Floats limit = splat(7);  // As the first argument, it lets NaN through.
+  gate = min(limit, gate);
+  return (min(limit, max(-limit, x)) + 1) * gated(gate, 1.702f * gate);
+}
+
 // Another core last wrote many of these lines, and they are slow to come from there one by one.
 BLOCKDRAFT_INLINE void request_inputs(Matrix<const char> x, Index rows) {
   for (Index offset = 0; offset < x.width; offset += kCacheLine) {
@@ -56,6 +62,9 @@ void linear_batch(const Linear& op, Range rows, Range panels) {
         Floats result = load(sums[r] + side) * op.scale;
         if (op.epilogue == Epilogue::kSwiglu) result *= silu(load(gates[r] + side));
         if (op.epilogue == Epilogue::kGeglu) result *= gelu(load(gates[r] + side));
+        if (op.epilogue == Epilogue::kClippedSwiglu) {
+          result = clipped_swiglu(load(gates[r] + side), result);
+        }
         if (op.cap) result = soft_cap(result, op.cap);
         emit(op, op.out[rows.begin + r], column + side, result);
       }

@@ -1,4 +1,4 @@
-// The operations that produce one row at a time: RMS norm, convolution and rotary embedding.
+// The operations that produce one row at a time: norm, gate, convolution and rotary embedding.
 #pragma once
 
 #include "simd/tile.h"
@@ -22,8 +22,31 @@ void normalise(const float* x, const float* weight, float eps, Index width, floa
 void norm(const Norm& op, Range rows) {
   const auto run = op.epilogue == Epilogue::kAdd ? normalise<true> : normalise<false>;
   for (Index row = rows.begin; row < rows.end; ++row) {
-    run(op.x[row], op.weight, op.eps, op.x.width, op.out[row]);
+    for (Index first = 0; first < op.x.width; first += op.size) {
+      run(op.x[row] + first, op.weight, op.eps, op.size, op.out[row] + first);
+    }
   }
+}
+
+void gate(const Gating& op, Index row) {
+  const auto apply = [&](Index first, Index count) __attribute__((always_inline)) {
+    const auto read = [&](const float* values) __attribute__((always_inline)) {
+      Floats v{};
+      __builtin_memcpy(&v, values + first, count * sizeof(float));
+      return v;
+    };
+    const Floats x = read(op.x[row]);
+    const Floats gate = op.gate.width == 1 ? splat(*op.gate[row]) : read(op.gate[row]);
+    Floats result = op.activation == Activation::kSigmoid ? gated(x, gate)
+                    : op.activation == Activation::kSilu  ? x * silu(gate)
+                    : op.activation == Activation::kGelu  ? x * gelu(gate)
+                                                          : x * gate;
+    if (op.epilogue == Epilogue::kAdd) result += read(op.out[row]);
+    __builtin_memcpy(op.out[row] + first, &result, count * sizeof(float));
+  };
+  const Index whole = op.x.width / kLanes * kLanes;
+  for (Index first = 0; first < whole; first += kLanes) apply(first, kLanes);
+  if (whole < op.x.width) apply(whole, op.x.width - whole);
 }
 
 void convolve(const Convolution& op, const Sequence& sequence, Index index) {
@@ -102,6 +125,7 @@ void rotate(const Rotation& op, const Sequence& sequence, Index kv_head, Range r
         op.qkv[row][i] *= scale;
       }
     }
+    if (!op.caches) continue;
     turn(op, row, op.heads + kv_head, op.k_norm);
     cache(op, sequence, kv_head, index);
   }

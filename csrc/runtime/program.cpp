@@ -25,11 +25,6 @@ Index count_tasks(Index units, Index smallest, Index threads) {
   return std::min(units, rounds * threads);
 }
 
-// Those of the units that lie among `count` from `first` on, numbered from there.
-Range within(Range units, Index first, Index count) {
-  return {std::max<Index>(units.begin - first, 0), std::min(units.end - first, count)};
-}
-
 bool is_half(const CacheArray& array) {
   constexpr nb::dlpack::dtype kHalf{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
   require(array.dtype() == kHalf || array.dtype() == nb::dtype<float>(),
@@ -43,7 +38,7 @@ template <class Visit>
 void for_each_sequence(const std::vector<Sequence>& sequences, Range units, Index per_row,
                        Visit visit) {
   for (const Sequence& sequence : sequences) {
-    const Range piece = within(units, sequence.first_row * per_row, sequence.rows * per_row);
+    const Range piece = units.within(sequence.first_row * per_row, sequence.rows * per_row);
     if (piece.size() > 0) visit(sequence, piece);
   }
 }
@@ -84,59 +79,60 @@ Heads Program::bind_heads(const Buffer& qkv, CachePlace place) {
   return heads;
 }
 
-Matrix<const char> Program::record_inputs(Rows x, const Format& format) {
-  const auto quantize = format.quantize_inputs;
-  if (!quantize) return bytes_of(x);
-  const Index bytes = ceil_div(x.width, kQuantBlock) * format.input_block_bytes;
-  // Layers of one width take turns in one buffer. `max_rows_` only ever falls.
-  auto& memory = quantized_.try_emplace({quantize, x.width}, max_rows_ * bytes).first->second;
-  const Matrix<char> out{memory.data(), bytes, bytes};
-  operations_.push_back({[](const Pass& pass) { return pass.rows; },
-                         ceil_div(kActivationsPerTask, x.width),
-                         [=](const Pass&, Range rows, float*) {
-                           for (Index row = rows.begin; row < rows.end; ++row) {
-                             quantize(x[row], x.width, out[row]);
-                           }
-                         }});
-  return out;
+Projection Program::bind(const PackedMatrix& matrix, Rows x, Inputs& known, Index copies) {
+  require(&matrix.kernels == &kernels_, "the weights are packed for other kernels");
+  require(matrix.inputs == x.width, "the weights do not match the input's width");
+  arrays_.emplace_back(matrix.panels);
+  if (matrix.bias) arrays_.emplace_back(*matrix.bias);
+  const Quantize quantize = matrix.format.quantize_inputs;
+  if (!quantize) return matrix.reading(bytes_of(x));
+  if (!known.count(quantize)) {
+    const Index bytes = ceil_div(x.width, kQuantBlock) * matrix.format.input_block_bytes;
+    const auto memory =
+        quantized_.try_emplace({quantize, x.width, copies}, max_rows_ * copies * bytes);
+    const Matrix<char> out{memory.first->second.data(), bytes, bytes};
+    known[quantize] = out;
+    for_each_row(ceil_div(kActivationsPerTask, copies * x.width), [=](Index row) {
+      for (Index i = row * copies; i < (row + 1) * copies; ++i) quantize(x[i], x.width, out[i]);
+    });
+  }
+  return matrix.reading(known[quantize]);
+}
+
+Index Program::panels_per_task(Index width) const {
+  return ceil_div(kWeightsPerTask, kernels_.panel * width);
 }
 
 void Program::linear(Buffer x, const std::vector<PackedMatrix>& weights, Buffer out,
                      Epilogue epilogue, float scale, float cap) {
   const Rows from = bind(x), to = bind(out);
-  const bool gated = epilogue == Epilogue::kSwiglu || epilogue == Epilogue::kGeglu;
+  const bool gated = epilogue > Epilogue::kAdd;
   require(!gated || (weights.size() == 2 && weights[0].outputs == weights[1].outputs),
           "a gate needs one matrix of its own shape");
-  std::map<decltype(Format::quantize_inputs), Matrix<const char>> inputs;
+  Inputs inputs;
   std::vector<Linear> parts;
   Projection gate{};
   Index outputs = 0, panels = 0;
   for (const PackedMatrix& weight : weights) {
-    require(&weight.kernels == &kernels_, "the weights are packed for other kernels");
-    require(weight.inputs == from.width, "the weights do not match the input's width");
-    arrays_.emplace_back(weight.panels);
-    if (weight.bias) arrays_.emplace_back(*weight.bias);
-    const auto [known, is_new] = inputs.try_emplace(weight.format.quantize_inputs);
-    if (is_new) known->second = record_inputs(from, weight.format);
+    const Projection projection = bind(weight, from, inputs);
     if (gated && !gate.format) {
-      gate = weight.reading(known->second);
+      gate = projection;
       continue;
     }
     require(weight.outputs <= to.width - outputs, "the weights are wider than the output");
     const Rows columns{to.data + outputs, to.stride, weight.outputs};
-    parts.push_back({weight.reading(known->second), gate, columns, epilogue, scale, cap});
+    parts.push_back({projection, gate, columns, epilogue, scale, cap});
     outputs += weight.outputs;
     panels += extent(weight.panels, 0);
   }
   require(outputs == to.width, "the weights are narrower than the output");
   // A unit is a panel, numbered through all the parts.
-  operations_.push_back({[=](const Pass&) { return panels; },
-                         ceil_div(kWeightsPerTask, kernels_.panel * from.width),
+  operations_.push_back({[=](const Pass&) { return panels; }, panels_per_task(from.width),
                          [parts, &kernels = kernels_](const Pass& pass, Range units, float*) {
                            Index first = 0;
                            for (const Linear& part : parts) {
                              const Index count = ceil_div(part.out.width, kernels.panel);
-                             if (const Range own = within(units, first, count); own.size() > 0) {
+                             if (const Range own = units.within(first, count); own.size() > 0) {
                                kernels.linear(part, pass.rows, own);
                              }
                              first += count;
@@ -145,7 +141,9 @@ void Program::linear(Buffer x, const std::vector<PackedMatrix>& weights, Buffer 
 }
 
 void Program::norm(Buffer x, Vector weight, float eps, Buffer out, Epilogue epilogue) {
-  const Norm op{bind(x), bind(out), bind(weight, extent(x, 1)), eps, epilogue};
+  const Index size = extent(weight, 0);
+  require(size > 0 && extent(x, 1) % size == 0, "the weights do not divide the row");
+  const Norm op{bind(x), bind(out), bind(weight, size), size, eps, epilogue};
   require(epilogue <= Epilogue::kAdd, "a norm stores or adds");
   require(op.x.width == op.out.width, "input and output differ in width");
   operations_.push_back(
@@ -153,15 +151,19 @@ void Program::norm(Buffer x, Vector weight, float eps, Buffer out, Epilogue epil
        [op, kernel = kernels_.norm](const Pass&, Range rows, float*) { kernel(op, rows); }});
 }
 
+void Program::gate(Buffer x, Buffer gate, Buffer out, Activation activation, Epilogue epilogue) {
+  const Gating op{bind(x), bind(gate), bind(out), activation, epilogue};
+  require(epilogue <= Epilogue::kAdd, "a gate stores or adds");
+  require(op.x.width == op.out.width && (op.gate.width == op.x.width || op.gate.width == 1),
+          "input, gate and output differ in width");
+  for_each_row(ceil_div(kActivationsPerTask, op.x.width),
+               [op, kernel = kernels_.gate](Index row) { kernel(op, row); });
+}
+
 void Program::copy(Buffer x, Buffer out) {
   const Rows from = bind(x), to = bind(out);
   require(from.width == to.width, "input and output differ in width");
-  operations_.push_back({[](const Pass& pass) { return pass.rows; }, kRowsPerTask,
-                         [=](const Pass&, Range rows, float*) {
-                           for (Index row = rows.begin; row < rows.end; ++row) {
-                             std::copy_n(from[row], from.width, to[row]);
-                           }
-                         }});
+  for_each_row(kRowsPerTask, [=](Index row) { std::copy_n(from[row], from.width, to[row]); });
 }
 
 void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer delta, Buffer out,
@@ -188,7 +190,7 @@ void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer de
 
 void Program::rotate(Buffer qkv, CachePlace place, std::optional<Buffer> angles,
                      std::optional<Buffer> query_scales, std::optional<Vector> q_norm,
-                     std::optional<Vector> k_norm, float eps) {
+                     std::optional<Vector> k_norm, float eps, bool caches) {
   const Heads heads = bind_heads(qkv, place);
   const Index cache = std::get<0>(place), kv_heads = heads.kv_heads, dim = heads.head_dim;
   const Rotation op{heads,
@@ -196,7 +198,8 @@ void Program::rotate(Buffer qkv, CachePlace place, std::optional<Buffer> angles,
                     query_scales ? bind(*query_scales) : Rows{},
                     bind(q_norm, dim),
                     bind(k_norm, dim),
-                    eps};
+                    eps,
+                    caches};
   require(op.angles.width % 2 == 0 && op.angles.width <= dim, "the angles do not fit a head");
   // A unit is one head over many rows. Neighbouring rows' keys share cache lines, for which
   // threads would otherwise fight.
@@ -215,8 +218,9 @@ void Program::rotate(Buffer qkv, CachePlace place, std::optional<Buffer> angles,
 }
 
 void Program::attend(Buffer qkv, CachePlace place, Buffer out, Index window, bool causal,
-                     float scale, float cap) {
-  const Attention op{bind_heads(qkv, place), bind(out), window, causal, scale, cap};
+                     float scale, float cap, std::optional<Vector> sinks) {
+  const Heads heads = bind_heads(qkv, place);
+  const Attention op{heads, bind(out), window, causal, scale, cap, bind(sinks, heads.heads)};
   require(op.out.width == op.heads * op.head_dim, "the output does not hold the query heads");
   require(op.heads % op.kv_heads == 0, "query heads must be a multiple of key-value heads");
   require(window >= 0 && window <= INT32_MAX, "the window is out of range");
@@ -240,10 +244,10 @@ void Program::attend(Buffer qkv, CachePlace place, Buffer out, Index window, boo
 
 Program::Pass Program::check(Index rows, const std::vector<SequenceArguments>& sequences) const {
   require(rows > 0 && rows <= max_rows_, "the pass has more rows than the buffers, or none");
-  Pass pass{rows, {}};
+  Pass pass{rows, {}, {}};
   pass.sequences.resize(caches_.empty() ? 1 : caches_.rbegin()->first + 1);
   Index first_row = 0;
-  for (const auto& [caches, start, parents] : sequences) {
+  for (const auto& [caches, start, parents, state] : sequences) {
     const Index count = parents.size();
     for (Index row = 0; row < count; ++row) {
       require(parents[row] >= -1 && parents[row] < row, "a parent must precede its child");
@@ -269,6 +273,8 @@ Program::Pass Program::check(Index rows, const std::vector<SequenceArguments>& s
       pass.sequences[cache].push_back({keys.data(), values.data(), parents.data(), blocks, layers,
                                        start, first_row, count, is_half(keys)});
     }
+    require(state || !recurrent_floats_.log_offset, "the recurrent state is missing");
+    if (state) pass.recurrences.push_back(check(*state, parents, first_row));
     first_row += count;
   }
   require(first_row == rows || !needs_sequences_, "the sequences do not add up to the rows");
@@ -286,6 +292,10 @@ void Program::run(Index rows, const std::vector<SequenceArguments>& sequences) {
     for (const Sequence& sequence : pass.sequences[cache]) {
       scratch = std::max(scratch, use.heads.scratch_floats(sequence.start + sequence.rows));
     }
+  }
+  for (const Recurrence& sequence : pass.recurrences) {
+    scratch =
+        std::max(scratch, round_up(Delta::scratch_floats(widest_key_, sequence), kStateStrip));
   }
   scratch_.resize(std::max<size_t>(scratch_.size(), threads * scratch));
 

@@ -17,11 +17,16 @@ namespace blockdraft {
 
 using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using CacheArray = Dense<nb::ndim<5>>;
+// The fields of a Recurrence: the state, the log, the accepted entries and the rows that are kept.
+using StateArguments =
+    std::tuple<Dense<float, nb::ndim<1>>, Dense<float, nb::ndim<2>>, std::vector<int32_t>, Index>;
 // Each cache's keys and values, the number of committed slots, and the parent of each new row.
-using SequenceArguments =
-    std::tuple<std::vector<std::pair<CacheArray, CacheArray>>, Index, std::vector<int32_t>>;
+using SequenceArguments = std::tuple<std::vector<std::pair<CacheArray, CacheArray>>, Index,
+                                     std::vector<int32_t>, std::optional<StateArguments>>;
 // Which of a sequence's caches, which layer in it, its key-value heads, and their size.
 using CachePlace = std::tuple<Index, Index, Index, Index>;
+
+struct Routes;
 
 // Every argument is checked here, before a kernel sees it. The program keeps its arrays alive.
 class Program {
@@ -32,21 +37,35 @@ class Program {
   void linear(Buffer x, const std::vector<PackedMatrix>& weights, Buffer out, Epilogue epilogue,
               float scale, float cap);
   void norm(Buffer x, Vector weight, float eps, Buffer out, Epilogue epilogue);
+  void gate(Buffer x, Buffer gate, Buffer out, Activation activation, Epilogue epilogue);
   void copy(Buffer x, Buffer out);
   void convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer delta, Buffer out,
                 Epilogue epilogue);
   void rotate(Buffer qkv, CachePlace place, std::optional<Buffer> angles,
               std::optional<Buffer> query_scales, std::optional<Vector> q_norm,
-              std::optional<Vector> k_norm, float eps);
+              std::optional<Vector> k_norm, float eps, bool caches);
   void attend(Buffer qkv, CachePlace place, Buffer out, Index window, bool causal, float scale,
-              float cap);
+              float cap, std::optional<Vector> sinks);
+  void filter(Buffer x, Dense<const float, nb::ndim<2>> weights, std::optional<Vector> bias,
+              Buffer out);
+  void delta(Buffer qkv, Buffer gates, Vector rates, Vector time_biases, Buffer out,
+             Index key_heads, bool tiled);
+  // `weights` are the gates, what they gate, and the projections from their `inner` columns.
+  void experts(Buffer x, Buffer logits, const std::vector<PackedMatrix>& weights, Buffer out,
+               Epilogue epilogue, Index inner, Index chosen, bool renormalise,
+               std::optional<Vector> scales);
 
+  // The sizes of the state that a sequence needs, and of an entry of its log.
+  std::pair<Index, Index> state_floats() const {
+    return {recurrent_floats_.state_offset, recurrent_floats_.log_offset};
+  }
   void run(Index rows, const std::vector<SequenceArguments>& sequences);
 
  private:
   struct Pass {
     Index rows;
     std::vector<std::vector<Sequence>> sequences;  // For each cache.
+    std::vector<Recurrence> recurrences;
   };
   // What the operations ask of one cache.
   struct CacheUse {
@@ -60,10 +79,28 @@ class Program {
     std::function<void(const Pass&, Range units, float* scratch)> run;
   };
 
+  using Quantize = decltype(Format::quantize_inputs);
+  using Inputs = std::map<Quantize, Matrix<const char>>;
+
   Rows bind(const Buffer& buffer);
   const float* bind(const std::optional<Vector>& vector, Index size);
   Heads bind_heads(const Buffer& qkv, CachePlace place);
-  Matrix<const char> record_inputs(Rows x, const Format& format);
+  // Records the rounding of `x`, which has `copies` rows for each of the pass, unless it is
+  // `known`.
+  Projection bind(const PackedMatrix& matrix, Rows x, Inputs& known, Index copies = 1);
+  template <class Work>
+  void for_each_row(Index rows_per_task, Work work) {
+    operations_.push_back({[](const Pass& pass) { return pass.rows; }, rows_per_task,
+                           [=](const Pass&, Range rows, float*) {
+                             for (Index row = rows.begin; row < rows.end; ++row) work(row);
+                           }});
+  }
+  Index panels_per_task(Index width) const;
+  void record_experts(std::shared_ptr<Routes> routes, Rows x, const PackedMatrix& weight,
+                      const PackedMatrix* gate, Rows out, Epilogue epilogue);
+  Stateful reserve_state(Index state_floats, Index log_floats);
+  Recurrence check(const StateArguments& arguments, const std::vector<int32_t>& parents,
+                   Index first_row) const;
   Pass check(Index rows, const std::vector<SequenceArguments>& sequences) const;
 
   const Kernels& kernels_;
@@ -73,8 +110,11 @@ class Program {
   Index max_rows_ = std::numeric_limits<Index>::max();
   bool needs_sequences_ = false;
   std::map<Index, CacheUse> caches_;
-  // Rounded inputs, by their form and their width.
-  std::map<std::pair<decltype(Format::quantize_inputs), Index>, std::vector<char>> quantized_;
+  Stateful recurrent_floats_{};
+  Index widest_key_ = 0;
+  // Layers of one shape take turns in these buffers, which suffice as `max_rows_` only ever falls.
+  std::map<std::tuple<Quantize, Index, Index>, std::vector<char>> quantized_;
+  std::map<std::tuple<int, Index, Index>, std::vector<float>> visits_;
   std::vector<float> scratch_;
   std::mutex mutex_;
 };

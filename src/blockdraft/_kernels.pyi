@@ -72,14 +72,23 @@ class Epilogue(enum.Enum):
     ADD = 1
     SWIGLU = 2
     GEGLU = 3
+    CLIPPED_SWIGLU = 4
+
+class Activation(enum.Enum):
+    IDENTITY = 0
+    SIGMOID = 1
+    SILU = 2
+    GELU = 3
 
 class Pool:
     def __init__(self, threads: int) -> None: ...
 
 # Which of a sequence's caches, which layer in it, its key-value heads, and their size.
 _Place = tuple[int, int, int, int]
+# A recurrent state, its log, the entries accepted since, and the new rows that are sure to be kept.
+_State = tuple[Floats, Floats, Sequence[int], int]
 # Each cache's keys and values, the number of committed slots, and each new row's parent.
-_Sequence = tuple[Sequence[tuple[Array, Array]], int, Sequence[int]]
+_Sequence = tuple[Sequence[tuple[Array, Array]], int, Sequence[int], _State | None]
 
 class Program:
     """Operations on float32 buffers of one row per token, recorded once and run in order."""
@@ -99,7 +108,19 @@ class Program:
 
     def norm(
         self, x: Floats, weight: Floats, eps: float, out: Floats, epilogue: Epilogue = ...
-    ) -> None: ...
+    ) -> None:
+        """Each run of columns that is as long as `weight` is normalised by itself."""
+
+    def gate(
+        self,
+        x: Floats,
+        gate: Floats,
+        out: Floats,
+        activation: Activation = ...,
+        epilogue: Epilogue = ...,
+    ) -> None:
+        """x * activation(gate), where a gate of one column serves the whole row."""
+
     def copy(self, x: Floats, out: Floats) -> None: ...
     def convolve(
         self, x: Floats, base: Floats, delta: Floats, out: Floats, epilogue: Epilogue
@@ -113,6 +134,8 @@ class Program:
         q_norm: Floats | None,
         k_norm: Floats | None,
         eps: float,
+        *,
+        caches: bool = True,
     ) -> None:
         """Normalise and rotate queries and keys in place, then cache keys and values."""
 
@@ -126,6 +149,39 @@ class Program:
         causal: bool,
         scale: float,
         cap: float,
+        sinks: Floats | None = None,
     ) -> None: ...
+    def filter(self, x: Floats, weights: Floats, bias: Floats | None, out: Floats) -> None:
+        """A causal convolution of each channel along a row's ancestors, by [taps, width]."""
+
+    def delta(
+        self,
+        qkv: Floats,
+        gates: Floats,
+        rates: Floats,
+        time_biases: Floats,
+        out: Floats,
+        *,
+        key_heads: int,
+        tiled: bool,
+    ) -> None:
+        """A gated delta net. csrc/kernels.h gives the shapes."""
+
+    def experts(
+        self,
+        x: Floats,
+        logits: Floats,
+        weights: Sequence[PackedMatrix],
+        out: Floats,
+        epilogue: Epilogue,
+        *,
+        inner: int,
+        chosen: int,
+        renormalise: bool,
+        scales: Floats | None,
+    ) -> None:
+        """`weights` are gate, up and down. Each holds every expert in turn, in whole panels."""
+
+    state_floats: tuple[int, int]  # In a sequence's recurrent state, and in an entry of its log.
     def run(self, rows: int, sequences: Sequence[_Sequence]) -> None:
         """Run on the first `rows` rows."""

@@ -10,6 +10,8 @@ import sys
 
 import pytest
 import tiny
+import torch
+from safetensors.torch import load_file, save_file
 from variants import FAMILIES, VARIANTS, assert_matches, made_from
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
@@ -35,7 +37,13 @@ CONVERTIBLE = {
     "granite 4": {"intermediate_size": 61, "mamba_d_head": 24},
     "gemma 3": {"layer_types": None, "num_hidden_layers": 7},
 }
-LEFT_OUT = ("ministral", "granite 4 unrotated", "gemma 2 scaled")
+LEFT_OUT = (
+    "ministral",
+    "granite 4 unrotated",
+    "gemma 2 scaled",
+    "qwen3 moe in places",
+    "lfm2 biased",
+)
 CASES = {name: (name, []) for name in VARIANTS if name not in LEFT_OUT}
 CASES |= {f"{x} fused": (x, ["--fuse-qkv"]) for x in (*FAMILIES, "biased") if x not in LEFT_OUT}
 CASES["split"] = ("llama3 rotary", ["--split-max-tensors=7"])
@@ -45,6 +53,17 @@ CASES["split after the settings"] = ("qwen2", ["--split-max-tensors=9", "--no-te
 def reference_for(case):
     variant = CASES[case][0]
     return made_from(VARIANTS[variant], **CONVERTIBLE.get(variant, {}))
+
+
+def add_prediction_layer(folder):
+    """Qwen3.5 ships with one, which the converter appends to the layers."""
+    tensors, width = load_file(path := folder / "model.safetensors"), tiny.SHAPE["hidden_size"]
+    last = {name.partition("layers.3.")[2]: x for name, x in tensors.items() if "layers.3." in name}
+    tensors |= {f"mtp.layers.0.{name}": tensor.clone() for name, tensor in last.items()}
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    tensors |= {f"mtp.{name}.weight": torch.ones(width) for name in norms}
+    save_file(tensors | {"mtp.fc.weight": torch.ones(width, 2 * width)}, path)
+    tiny.edit_json(folder / "config.json", mtp_num_hidden_layers=1)
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +76,8 @@ def root(tmp_path_factory):
         tokenizer.save_pretrained(folder)
         if case.startswith("granite 4"):  # The converter knows only the name in IBM's configs.
             tiny.edit_json(folder / "config.json", layer_types=["attention"] * 4)
+        if case.startswith("qwen3.5"):
+            add_prediction_layer(folder)
         commands.append([str(folder), "--outtype=f32", f"--outfile={folder}/m.gguf", *options])
     subprocess.run([sys.executable, "-c", DRIVER, json.dumps(commands)], cwd=SOURCE, check=True)
     return root

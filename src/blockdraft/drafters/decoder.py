@@ -7,7 +7,7 @@ from blockdraft.formats.weights import Shapes
 from blockdraft.models.families import qwen
 from blockdraft.models.parts import Parts
 from blockdraft.models.rotary import Rotary
-from blockdraft.models.spec import Layer
+from blockdraft.models.spec import Layer, shapes_in
 
 
 @dataclass(frozen=True)
@@ -37,5 +37,5 @@ class DecoderConfig(Parts):
         """The tensors of the layers and the final norm."""
         shapes = self.final_norm.shapes()
         for index, window in enumerate(self.windows):
-            shapes |= self.layer_spec(index, window).shapes()
+            shapes |= shapes_in(self.layer_spec(index, window))
         return shapes

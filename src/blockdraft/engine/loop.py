@@ -2,11 +2,11 @@
 
 import time
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.protocols import Features, Segment, Target, TargetOutput
+from blockdraft.engine.protocols import Bookmarked, Features, Segment, Target, TargetOutput
 from blockdraft.engine.request import Job, Request, check_prompt
 from blockdraft.engine.tree import Source, Tree
 
@@ -50,6 +50,8 @@ class Engine:
             prefixes.restore(job)
             self._prefixes_of[job] = prefixes
             job.cached_tokens = cache.length
+            if isinstance(cache, Bookmarked):
+                job.bookmarks = prefixes.bookmarks(job)
             for features in job.features:
                 self.proposer.observe(job, [], features)
         self.jobs.append(job)
@@ -78,6 +80,7 @@ class Engine:
         if jobs:
             max_rows = min(max_rows, rows + _PROMPT_ROWS_BESIDE_DECODING)
         for job, share in _shares([job for job in self.jobs if job.prefilling], max_rows - rows):
+            share = min([share, *(mark - job.cache.length for mark in job.bookmarks)])
             chunk = job.tokens[job.cache.length : job.cache.length + share]
             jobs.append(job)
             segments.append(_segment(job, Tree.chain(chunk), int(share == job.unread)))
@@ -122,6 +125,9 @@ class Engine:
             verified = Tree(tree.tokens[0]) if output.anchor_only else tree
             path, sources = _accept(job, verified, output)
             job.cache.commit(path)
+            if job.bookmarks[:1] == [job.cache.length]:
+                cast(Bookmarked, job.cache).bookmark()
+                del job.bookmarks[0]
         except Exception as error:
             return self._fail(job, error)
         event = Event(job, job.tokens[known:], output.features(path), sources)

@@ -64,6 +64,24 @@ class PrefixCache:
         while self.size > self.capacity:
             del self._entries[0]
 
+    def bookmarks(self, job: Job) -> list[int]:
+        """Where later prompts are likeliest to part from this one, for a cache that must be told.
+
+        That is after its last two messages, as templates rewrite what follows them, and a little
+        before the end of a long last one, which may be a document and a question.
+        """
+        prompt = np.array(job.request.prompt)
+        controls = np.flatnonzero(np.isin(prompt, self._control_tokens)) + 1
+        blocks = _blocks(controls, len(prompt))
+        last = _question(job, controls) or int(blocks[-1])
+        ends = [
+            x for x in controls.tolist() if x < last and prompt[x - 1] in job.request.eos_tokens
+        ]
+        marks = {last, *ends[-1:]}
+        if last - max(ends, default=0) > 4 * BLOCK:
+            marks.add(int(blocks[blocks <= last - BLOCK][-1]))
+        return sorted(mark for mark in marks if job.cache.length < mark <= len(prompt))
+
     def restore(self, job: Job) -> None:
         """Give a new job the cache and the features of the longest known start of its prompt."""
         prompt, cache = np.array(job.request.prompt), job.cache

@@ -1,7 +1,7 @@
 """What the engine asks of a back end."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from blockdraft.arrays import Floats, Ints
 from blockdraft.engine.sampling import Sampling
@@ -24,10 +24,17 @@ class Cache(Protocol):
         """No more tokens will come. Give up spare room, and return the bytes still held."""
 
     def copy_from(self, other: Self, length: int) -> None:
-        """Start with the first `length` tokens of `other`, or stay empty if that cannot be done."""
+        """Start with the first `length` tokens of `other`, or with fewer if that cannot be done."""
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep these nodes of the tree just verified, root first, and forget the others."""
+
+
+@runtime_checkable
+class Bookmarked(Protocol):
+    """A cache that can go back only to lengths that were marked on the way."""
+
+    def bookmark(self) -> None: ...
 
 
 CacheT = TypeVar("CacheT", bound=Cache)
@@ -41,6 +48,11 @@ class Segment(NamedTuple, Generic[CacheT]):
     tree: Tree
     num_logits: int  # The last so many nodes need logits.
     sampling: Sampling | None = None  # Given if only the tokens matter, for a back end to choose.
+
+    @property
+    def certain(self) -> int:
+        """The first so many nodes will be committed: the prompt's, or else the anchor."""
+        return len(self.tree) - max(self.num_logits - 1, 0)
 
 
 class TargetOutput(NamedTuple):

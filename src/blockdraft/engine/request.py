@@ -57,6 +57,7 @@ class Job:
     error: Exception | None = None  # Ends this job, and no other.
     steps: int = 0  # Passes after prefill.
     cached_tokens: int = 0  # Of the prompt, taken from the prefix cache.
+    bookmarks: list[int] = field(default_factory=list)  # Lengths that the cache has yet to mark.
     guesses: int = 0  # Verified, whether accepted or not.
     logprobs: list[Logprob] = field(default_factory=list)
     features: list[Features] = field(default_factory=list)  # Kept only for the prefix cache.

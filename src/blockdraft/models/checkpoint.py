@@ -9,7 +9,7 @@ from blockdraft.formats.weights import FLOAT_FORMATS, Weight
 from blockdraft.models.identity import Identity, fingerprint, norms_fingerprint
 from blockdraft.models.sources.folder import read_folder
 from blockdraft.models.sources.gguf import read_gguf
-from blockdraft.models.spec import EMBEDDING, HEAD
+from blockdraft.models.spec import EMBEDDING, HEAD, Attention
 
 
 class TargetCheckpoint:
@@ -19,16 +19,18 @@ class TargetCheckpoint:
         contents = read_folder(source) if isinstance(source, Path) else read_gguf(source)
         self.spec, self.weights = spec, weights = contents.spec, contents.weights
         self.is_quantized = any(weights.format_of(x) not in FLOAT_FORMATS for x in spec.shapes())
+        names = [name for name in spec.shapes() if ".experts." not in name]  # As PyTorch has them.
+        mixers = [layer.mixer.body for layer in spec.layers]
         self.identity = Identity(
             name=name,
             aliases=contents.names,
-            fingerprint=fingerprint(weights.shapes, weights.floats, 0),
-            last_fingerprint=fingerprint(weights.shapes, weights.floats, len(spec.layers) - 1),
+            fingerprint=fingerprint(names, weights.floats, 0),
+            last_fingerprint=fingerprint(names, weights.floats, len(spec.layers) - 1),
             norms_fingerprint=norms_fingerprint(weights.shapes, weights.floats),
             is_gguf=isinstance(source, GgufFile),
             vocab_size=spec.vocab_size,
             hidden_size=spec.hidden_size,
-            head_dim=spec.layers[0].mixer.body.head_dim,
+            head_dim=next(mixer.head_dim for mixer in mixers if isinstance(mixer, Attention)),
             layers=len(spec.layers),
             max_positions=spec.max_positions,
             eos_tokens=contents.eos_tokens,

@@ -7,6 +7,12 @@ from typing import Any
 from blockdraft.formats.fields import Fields
 from blockdraft.models.spec import ModelSpec
 
+EXPERT_KEYS = {
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+}
+
 
 def sizes(
     vocabulary: int, width: int, mlp: int, layers: int, heads: int, context: int
@@ -32,6 +38,7 @@ class Gguf:
     keys: Mapping[str, str] = field(default_factory=dict)
     # What a file leaves unsaid, given the config that it does give.
     implied: Callable[[Fields], Mapping[str, Any]] = lambda config: {}
+    names: Mapping[str, str] = field(default_factory=dict)  # Of tensors, in place of the usual.
 
 
 @dataclass(frozen=True)
@@ -41,3 +48,4 @@ class Family:
     # transformers' values for what a config.json leaves out, as a multimodal model's often does.
     defaults: Mapping[str, Any]
     gguf: Gguf | None = None  # None if its files go by another family's name.
+    varies_by_layer: bool = False  # Whether it reads a per_layer_config.

@@ -11,7 +11,7 @@ import numpy as np
 from blockdraft.arrays import Array, Floats, Ints
 
 _FINGERPRINT_ROWS = 128
-_LAYER_NORM = re.compile(r"layers\.\d+\.\w+_layernorm\.weight$")
+_LAYER_NORM = re.compile(r"layers\.\d+\.(\w+_layernorm|operator_norm)\.weight$")
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,31 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from blockdraft.errors import Unsupported
 from blockdraft.formats.fields import Fields
 from blockdraft.models.rotary import Rotary
-from blockdraft.models.spec import Attention, Branch, Layer, Mlp, ModelSpec, Norm, Projection
+from blockdraft.models.spec import (
+    Activation,
+    Attention,
+    Branch,
+    Experts,
+    Layer,
+    Mixer,
+    Mlp,
+    ModelSpec,
+    Norm,
+    Projection,
+)
 
 _LARGEST = 4096  # Of the sizes that take memory before any tensor can contradict them.
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
-_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class Parts:
     head_dim: int
     layers: int
     eps: float
-    activation: Literal["silu", "gelu_tanh"]
+    activation: Activation
     prefix: str = field(default="model.", kw_only=True)
     norm_offset: float = field(default=0, kw_only=True)
 
@@ -86,23 +96,45 @@ class Parts:
             changes[name] = self.norm(layer, f"self_attn.{name}", self.head_dim)
         return replace(Attention(q, k, v, o, self.head_dim, self.head_dim**-0.5, rotary), **changes)
 
-    def mlp(self, layer: int, *, bias: bool = False) -> Mlp:
-        def linear(name: str, outputs: int, inputs: int) -> Projection:
-            return Projection(self.module(layer, f"mlp.{name}_proj"), outputs, inputs, bias)
+    def mlp(self, layer: int, module: str = "mlp", *, bias: bool = False, experts: int = 0) -> Mlp:
+        def linear(name: str, *shape: int) -> Projection:
+            own = self.module(layer, f"{module}.{name}_proj")
+            return Projection(own, shape[0], shape[1], bias, experts=experts)
 
         shape = self.mlp_size, self.hidden_size
         down = linear("down", *shape[::-1])
         return Mlp(linear("gate", *shape), linear("up", *shape), down, self.activation)
 
-    def layer(self, index: int, attention: Attention, mlp: Mlp, scale: float = 1) -> Layer:
+    def experts(
+        self,
+        layer: int,
+        config: Fields,
+        count: int,
+        *,
+        module: str = "mlp.experts",
+        router: str = "mlp.gate",
+        bias: bool = False,
+        renormalise: bool = True,
+    ) -> Experts:
+        each = replace(self, mlp_size=config.integer("moe_intermediate_size"))
+        return Experts(
+            Projection(self.module(layer, router), count, self.hidden_size, bias),
+            each.mlp(layer, module, bias=bias, experts=count),
+            config.integer("num_experts_per_tok", maximum=count),
+            renormalise,
+        )
+
+    def layer(self, index: int, mixer: Mixer, mlp: Mlp | Experts, scale: float = 1) -> Layer:
         return Layer(
-            Branch(self.norm(index, "input_layernorm"), attention, scale=scale),
+            Branch(self.norm(index, "input_layernorm"), mixer, scale=scale),
             Branch(self.norm(index, "post_attention_layernorm"), mlp, scale=scale),
         )
 
-    def model(self, config: Fields, layer: Callable[[int], Layer], **scales: float) -> ModelSpec:
+    def model(self, config: Fields, layer: Callable[[int], Layer], **scales: Any) -> ModelSpec:
         longest = config.integer("max_position_embeddings")
         layers = tuple(map(layer, range(self.layers)))
+        if not any(isinstance(each.mixer.body, Attention) for each in layers):
+            raise Unsupported("a model without any attention")
         return ModelSpec(
             self.vocab_size, self.hidden_size, longest, layers, self.final_norm, **scales
         )
@@ -123,17 +155,21 @@ def layer_count(config: Fields) -> int:
     return config.integer("num_hidden_layers", maximum=_LARGEST)
 
 
-def sliding_layers(config: Fields, by_default: Callable[[int], bool]) -> list[bool]:
-    """Which layers are of the kind that has a window."""
+def layer_kinds(config: Fields, kind: str, by_default: Callable[[int], bool]) -> list[bool]:
+    """Which layers are of this kind. The others are full attention."""
     layers = layer_count(config)
     if "layer_types" not in config:
         return [by_default(layer) for layer in range(layers)]
     types = config.values["layer_types"]
     if not (isinstance(types, list) and len(types) == layers) or any(
-        kind not in _LAYER_TYPES for kind in types
+        each not in (kind, "full_attention") for each in types
     ):
-        raise config.error("layer_types", f"{' or '.join(_LAYER_TYPES)} for each layer")
-    return [kind == "sliding_attention" for kind in types]
+        raise config.error("layer_types", f"full_attention or {kind} for each layer")
+    return [each == kind for each in types]
+
+
+def sliding_layers(config: Fields, by_default: Callable[[int], bool]) -> list[bool]:
+    return layer_kinds(config, "sliding_attention", by_default)
 
 
 def window_of(config: Fields) -> int:

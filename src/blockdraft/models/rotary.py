@@ -9,7 +9,8 @@ from blockdraft.arrays import Array, Floats, Ints
 from blockdraft.errors import Unsupported
 from blockdraft.formats.fields import Fields
 
-_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+_STILL = 1e-20  # A GGUF stops a pair by a huge divisor, which would make slow subnormal numbers.
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -41,6 +42,9 @@ class Rotary:
         outer = {_ORIGINAL: config.values.get(_ORIGINAL)}
         rope = config.overlaid({"rope_type": nested.get("type"), **nested}).overlaid(outer)
         share = rope.number("partial_rotary_factor", 1)
+        turning = 1.0  # The share of the pairs that turn at all.
+        if rope.values.get("rope_type") == "proportional":
+            share, turning = 1, min(share, 1)
         if share != 1 and not partial:
             raise Unsupported("this architecture with a partial_rotary_factor")
         if share > 1 or (dim := int(head_dim * share + 1e-6)) % 2 or not dim:
@@ -49,6 +53,7 @@ class Rotary:
         if base <= 1:
             raise rope.error("rope_theta", "above 1")
         frequencies = base ** (-np.arange(0, dim, 2) / dim)
+        frequencies[int(turning * dim // 2) :] = 0
         if (kind := rope.values.get("rope_type", "default")) not in _KINDS:
             raise Unsupported(f"the rotary scaling {kind!s:.40}")
         grows = growing_queries and rope.values.get("llama_4_scaling_beta")
@@ -58,6 +63,7 @@ class Rotary:
         longest = rope.integer("max_position_embeddings")
         original = rope.integer(_ORIGINAL, longest)
         frequencies, scale = _stretched(rope, kind, frequencies, base, original, longest)
+        frequencies[frequencies < _STILL] = 0
         growth = rope.number("llama_4_scaling_beta") if grows else 0
         return cls(kind, base, tuple(frequencies), scale, growth, original)
 
@@ -76,8 +82,8 @@ def _stretched(
     rope: Fields, kind: str, frequencies: Array, base: float, original: int, longest: int
 ) -> tuple[Array, float]:
     """The frequencies for a longer context than the original one, and the angles' scale."""
-    if kind == "default":
-        return frequencies, 1
+    if kind in ("default", "proportional"):
+        return frequencies / (1 if kind == "default" else rope.number("factor", 1)), 1
     factor = rope.number("factor", longest / original if kind in ("yarn", "longrope") else None)
     if kind == "longrope":
         # Chosen once, by the context. A choice for each pass would tie a row to its companions.

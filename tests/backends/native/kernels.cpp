@@ -100,8 +100,9 @@ void check_attention(const Kernels& kernels, bool half, Index rows, Index dim) {
   for (Index row = 0; row < rows; ++row) parents[row] = row - 1;
   const Index blocks = ceil_div(rows, kCacheBlock);
   const Sequence sequence{keys.data(), values.data(), parents.data(), blocks, 1, 0, 0, rows, half};
-  kernels.rotate({heads, {angles.data(), 0, dim}, {}, nullptr, nullptr, 0}, sequence, 0, {0, rows});
-  const Attention op{heads, {out.data(), dim, dim}, 0, true, 1 / std::sqrt(float(dim)), 0};
+  kernels.rotate({heads, {angles.data(), 0, dim}, {}, nullptr, nullptr, 0, true}, sequence, 0,
+                 {0, rows});
+  const Attention op{heads, {out.data(), dim, dim}, 0, true, 1 / std::sqrt(float(dim)), 0, nullptr};
   kernels.attend(op, sequence, 0, {0, rows}, Floats(op.scratch_floats(rows)).data());
 
   for (Index row = 0; row < rows; ++row) {
@@ -122,9 +123,13 @@ void check_attention(const Kernels& kernels, bool half, Index rows, Index dim) {
 
 void check_norm(const Kernels& kernels, Index width) {
   Floats x = whole_numbers(1, width), ones(width, 1), out(width);
-  kernels.norm(
-      {{x.data(), width, width}, {out.data(), width, width}, ones.data(), 0, Epilogue::kStore},
-      {0, 1});
+  kernels.norm({{x.data(), width, width},
+                {out.data(), width, width},
+                ones.data(),
+                width,
+                0,
+                Epilogue::kStore},
+               {0, 1});
   double squares = 0;
   for (const float value : x) squares += value * value;
   for (Index i = 0; i < width; ++i) {

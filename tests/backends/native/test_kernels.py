@@ -62,6 +62,17 @@ def attend(program, width, place, out, window=0):
     )
 
 
+def delta(program, qkv=14, gates=4, key_heads=1):
+    arrays = zeros(2, qkv), zeros(2, gates), zeros(2), zeros(2), zeros(2, 8)
+    program.delta(*arrays, key_heads=key_heads, tiled=False)
+
+
+def experts(program, count=2, chosen=1, inner=3):
+    weights = [matrix(2 * KERNELS.panel, inputs) for inputs in (4, 4, 3)]
+    arrays = zeros(2, 4), zeros(2, count), weights, zeros(2, 4), Epilogue.SWIGLU
+    program.experts(*arrays, inner=inner, chosen=chosen, renormalise=True, scales=None)
+
+
 KERNELS = RUNTIMES[0].kernels
 PANEL = np.zeros((1, KERNELS.panel_bytes("Q4_0", 32)), np.uint8)
 ROWS = np.zeros((KERNELS.panel, 18), np.uint8)
@@ -94,6 +105,15 @@ ROWS = np.zeros((KERNELS.panel, 18), np.uint8)
         lambda p: p.copy(zeros(0, 4), zeros(0, 4)),
         lambda p: p.convolve(zeros(2, 8), zeros(2, 8), zeros(2, 6), zeros(2, 8), Epilogue.ADD),
         lambda p: p.convolve(zeros(2, 8), zeros(0, 8), zeros(2, 4), zeros(2, 8), Epilogue.ADD),
+        lambda p: p.gate(zeros(2, 4), zeros(2, 3), zeros(2, 4)),
+        lambda p: p.filter(zeros(2, 4), zeros(3, 5), None, zeros(2, 4)),
+        lambda p: p.filter(zeros(2, 4), zeros(0, 4), None, zeros(2, 4)),
+        lambda p: delta(p, qkv=13),
+        lambda p: delta(p, gates=3),
+        lambda p: delta(p, key_heads=3),
+        lambda p: experts(p, count=3),
+        lambda p: experts(p, chosen=3),
+        lambda p: experts(p, inner=4),
         lambda p: rotate(p, 13, (0, 0, 1, 4)),
         lambda p: rotate(p, 12, (0, 0, 2, 4)),
         lambda p: rotate(p, 12, (0, -1, 1, 4)),
@@ -133,9 +153,25 @@ CACHE = [(KEYS, VALUES)]
 def test_a_misshapen_pass_raises(rows, sequence):
     program = RUNTIMES[0].program()
     attend(program, 12, (0, 1, 1, 4), 4)
-    program.run(2, [(CACHE, 30, [-1, 0])])
+    program.run(2, [(CACHE, 30, [-1, 0], None)])
     with pytest.raises((ValueError, TypeError)):
-        program.run(rows, [sequence])
+        program.run(rows, [(*sequence, None)])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{0: zeros(5)}, {1: zeros(1, 5)}, {1: zeros(0, 72)}, {2: [1]}, {2: [-1]}, {3: 3}, {3: -1}],
+)
+def test_a_misshapen_state_raises(change):
+    program = RUNTIMES[0].program()
+    delta(program)
+    experts(program)
+    state, entry = program.state_floats
+    right = {0: zeros(state), 1: zeros(1, entry), 2: [0], 3: 1}
+    program.run(2, [(CACHE, 0, [-1, 0], tuple(right.values()))])
+    for parents, wrong in [([-1, 0], right | change), ([-1, -1], right)]:
+        with pytest.raises(ValueError):
+            program.run(2, [(CACHE, 0, parents, tuple(wrong.values()))])
 
 
 @given(size=st.integers(1, 700), share=st.floats(0, 1), levels=st.sampled_from([3, 10**6]))

@@ -17,6 +17,10 @@ def buffer(width: int) -> Floats:
     return aligned_zeros((MAX_ROWS, stride), np.float32)[:, :width]
 
 
+def constant(value: float) -> Floats:
+    return np.full((MAX_ROWS, 1), value, np.float32)
+
+
 class Positions:
     """What one kind of rotation needs to know of each row's position."""
 
@@ -43,6 +47,7 @@ class Activations:
         self.residual = buffer(hidden_size)
         self.normed = buffer(hidden_size)
         self.filtered = buffer(hidden_size)  # A branch's result, if more is done before the sum.
+        self.layer_inputs = buffer(0)
         self._scratch: dict[tuple[str, int], Floats] = {}
         self._positions: dict[Rotary, Positions] = {}
 

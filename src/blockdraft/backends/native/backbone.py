@@ -7,7 +7,9 @@ from blockdraft._kernels import Program
 from blockdraft.arrays import Floats
 from blockdraft.backends.native.activations import Activations, buffer
 from blockdraft.backends.native.cache import CacheLayout, KVCache
-from blockdraft.backends.native.layers import ConvolvedResidual, DecoderLayer
+from blockdraft.backends.native.layers import DecoderLayer
+from blockdraft.backends.native.layers.attention import AttentionBranch
+from blockdraft.backends.native.layers.residual import ConvolvedResidual
 from blockdraft.backends.native.packing import Packer
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
@@ -43,11 +45,12 @@ class Backbone:
         """Give the fused rows to every layer as keys and values. They stay in `x.normed`."""
         self.record_norm(program, "hidden_norm")
         for layer in self._layers:
+            assert isinstance(layer.mixer, AttentionBranch)
             layer.mixer.record_context(program, self.x, self.x.normed)
 
     def record_layers(self, program: Program) -> None:
-        for layer, causal in zip(self._layers, self._config.causal, strict=True):
-            layer.record(program, self.x, causal=causal)
+        for layer in self._layers:
+            layer.record(program, self.x)
 
     def record_norm(self, program: Program, name: str) -> None:
         weight = self._tensors.floats(f"{name}.weight")
@@ -69,6 +72,8 @@ class Backbone:
     def _load_layer(self, index: int, spec: Layer) -> DecoderLayer:
         packer = self.packer
         layer = DecoderLayer(spec, packer, self._layout.places[index])
+        assert isinstance(layer.mixer, AttentionBranch)
+        layer.mixer.causal = self._config.causal[index]
         if self._config.convolution:
             module = partial(self._config.decoder.module, index)
             layer.mixer.residual = ConvolvedResidual(spec.mixer, packer, module("attention_conv"))

@@ -10,7 +10,9 @@ import numpy as np
 from blockdraft._kernels import CACHE_BLOCK
 from blockdraft.arrays import Array, aligned_zeros
 from blockdraft.backends.native.runtime import MAX_ROWS
-from blockdraft.models.spec import Attention
+from blockdraft.models.spec import Attention, Mixer
+
+Place = tuple[int, int, int, int]  # Which ring, which of its layers, the heads and their size.
 
 
 class _Kind(NamedTuple):
@@ -22,15 +24,20 @@ class _Kind(NamedTuple):
 
 
 class CacheLayout:
-    """Where in a cache each layer's state lies."""
+    """Where in a cache each layer's keys and values lie."""
 
-    def __init__(self, layers: Iterable[Attention], *, half: bool = False) -> None:
+    def __init__(self, mixers: Iterable[Mixer], *, half: bool = False) -> None:
         self.dtype = np.dtype(np.float16 if half else np.float32)
         self.kinds = Counter[_Kind]()
-        self.places: list[tuple[int, int, int, int]] = []  # For each layer, as the kernels want it.
-        for layer in layers:
-            self.kinds[kind := _Kind(layer.kv_heads, layer.head_dim, layer.window)] += 1
-            self.places.append((list(self.kinds).index(kind), self.kinds[kind] - 1, *kind[:2]))
+        self.places: list[Place | None] = []
+        for mixer in mixers:
+            if not isinstance(mixer, Attention):
+                self.places.append(None)
+            elif mixer.source_layer is not None:
+                self.places.append(self.places[mixer.source_layer])
+            else:
+                self.kinds[kind := _Kind(mixer.kv_heads, mixer.head_dim, mixer.window)] += 1
+                self.places.append((list(self.kinds).index(kind), self.kinds[kind] - 1, *kind[:2]))
 
 
 class KVCache:
@@ -66,13 +73,14 @@ class KVCache:
             if len(ring) < min(blocks := _blocks(slots), ring.most_blocks):
                 ring.resize(min(max(blocks, 2 * len(ring)), ring.most_blocks))
 
-    def segment(
-        self, parents: Sequence[int]
-    ) -> tuple[list[tuple[Array, Array]], int, Sequence[int]]:
-        """Make room for new rows with these parents, and describe them to the kernels."""
+    def segment(self, parents: Sequence[int], certain: int = 0) -> Any:
+        """Make room for new rows with these parents, and describe them to the kernels.
+
+        The first `certain` of them will be committed, whatever the pass finds.
+        """
         self.reserve(end := self.length + len(parents))
         self._written = max(self._written, end)
-        return [(ring.keys, ring.values) for ring in self._rings], self.length, parents
+        return [(ring.keys, ring.values) for ring in self._rings], self.length, parents, None
 
     def commit(self, path: Sequence[int]) -> None:
         for depth, row in enumerate(path):

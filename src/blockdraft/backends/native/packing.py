@@ -1,6 +1,6 @@
 """From a checkpoint's weights to the panels that the kernels stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from blockdraft.arrays import Array, Floats
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.backends.native.store import PackedStore
 from blockdraft.formats.weights import Checkpoint, Weight
-from blockdraft.models.spec import Norm, Projection
+from blockdraft.models.spec import Norm, Projection, Tensor
 
 _WEIGHTS_AT_ONCE = 1 << 18  # Few enough to stay in cache between widening and quantising.
 
@@ -30,54 +30,65 @@ class Packer:
     def norm(self, norm: Norm) -> Floats:
         return self.checkpoint.floats(f"{norm.module}.weight") + np.float32(norm.offset)
 
+    def tensor(self, tensor: Tensor) -> Floats:
+        return self.checkpoint.floats(tensor.name)
+
     def module(self, name: str) -> PackedMatrix:
         outputs, inputs = self.checkpoint.shapes[f"{name}.weight"]
         return self.matrix(Projection(name, outputs, inputs, f"{name}.bias" in self.checkpoint))
 
     def matrix(self, projection: Projection, after: Norm | None = None) -> PackedMatrix:
         """`after` is the norm that makes its input, whose weight tells which inputs matter most."""
-        runtime, checkpoint, rows = self._runtime, self.checkpoint, projection.rows
+        runtime, checkpoint, panel = self._runtime, self.checkpoint, self._runtime.kernels.panel
         name, choice = f"{projection.module}.weight", self._format_for
         fitted = choice(projection) if callable(choice) else choice
+        count, rows = projection.experts or 1, projection.rows
 
         def panels() -> Array:
             weighs = fitted and after and after.size == projection.inputs
             importance = _importance(self.norm(after)) if after and weighs else None
-            return _pack(runtime, checkpoint.weight(name)[rows], fitted, importance)
+            whole, size = checkpoint.weight(name), projection.stored_rows
+            matrices = [whole[i * size : (i + 1) * size][rows] for i in range(count)]
+            return _pack(runtime, matrices, fitted, importance)
 
-        key = f"{name}.{rows.start}.{fitted}"
+        key = f"{name}.{projection.rows_before}.{fitted}"
         packed = self._store.get(key, panels) if self._store and fitted else panels()
-        bias = checkpoint.floats(f"{projection.module}.bias", rows) if projection.bias else None
-        return PackedMatrix(
-            runtime.kernels,
-            fitted or checkpoint.format_of(name),
-            *(projection.outputs, projection.inputs, packed),
-            None if bias is None else _padded(bias, runtime.kernels.panel),
-        )
+        bias = None
+        if projection.bias:
+            biases = checkpoint.floats(f"{projection.module}.bias").reshape(count, -1)
+            bias = np.concatenate([_padded(each[rows], panel) for each in biases])
+        outputs = len(packed) * panel if projection.experts else projection.outputs
+        format = fitted or checkpoint.format_of(name)
+        return PackedMatrix(runtime.kernels, format, outputs, projection.inputs, packed, bias)
 
 
 def pack(runtime: Runtime, weight: Weight, fitted: str | None = None) -> PackedMatrix:
     """A matrix that belongs to no checkpoint."""
-    packed = _pack(runtime, weight, fitted, None)
+    packed = _pack(runtime, [weight], fitted, None)
     return PackedMatrix(runtime.kernels, fitted or weight.format, len(weight), weight.width, packed)
 
 
-def packed_bytes(runtime: Runtime, format: str, outputs: int, inputs: int) -> int:
-    return -(-outputs // runtime.kernels.panel) * runtime.kernels.panel_bytes(format, inputs)
+def packed_bytes(runtime: Runtime, format: str, projection: Projection) -> int:
+    panels = -(-projection.outputs // runtime.kernels.panel) * (projection.experts or 1)
+    return panels * runtime.kernels.panel_bytes(format, projection.inputs)
 
 
-def _pack(runtime: Runtime, weight: Weight, fitted: str | None, importance: Floats | None) -> Array:
-    kernels, format = runtime.kernels, fitted or weight.format
-    shape = -(-len(weight) // kernels.panel), kernels.panel_bytes(format, weight.width)
-    panels = runtime.allocate(shape)
-    matrix = PackedMatrix(kernels, format, len(weight), weight.width, panels)
+def _pack(
+    runtime: Runtime, matrices: Sequence[Weight], fitted: str | None, importance: Floats | None
+) -> Array:
+    """Matrices of one shape, one after another, each in whole panels."""
+    kernels, width, format = runtime.kernels, matrices[0].width, fitted or matrices[0].format
+    each = -(-len(matrices[0]) // kernels.panel)
+    panels = runtime.allocate((len(matrices) * each, kernels.panel_bytes(format, width)))
+    packed = PackedMatrix(kernels, format, len(panels) * kernels.panel, width, panels)
     if importance is None:
-        importance = np.ones(weight.width, np.float32)
-    step = max(1, _WEIGHTS_AT_ONCE // (kernels.panel * weight.width))
-    for first in range(0, len(panels), step):
-        part = weight[first * kernels.panel : (first + step) * kernels.panel]
-        rows = part.floats().view(np.uint8) if fitted else part.data
-        matrix.pack(first, _padded(rows, kernels.panel), importance)
+        importance = np.ones(width, np.float32)
+    step = max(1, _WEIGHTS_AT_ONCE // (kernels.panel * width)) if fitted else max(1, each - 1)
+    for index, matrix in enumerate(matrices):
+        for first in range(0, each, step):
+            part = matrix[first * kernels.panel : (first + step) * kernels.panel]
+            rows = part.floats().view(np.uint8) if fitted else part.data
+            packed.pack(index * each + first, _padded(rows, kernels.panel), importance)
     return panels
 
 

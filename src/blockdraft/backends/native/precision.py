@@ -1,6 +1,7 @@
 """Three separate choices: the weights' formats, the cache's type, and the head's screen."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from blockdraft.backends.native.packing import packed_bytes
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.formats.weights import FLOAT_FORMATS
 from blockdraft.models.checkpoint import TargetCheckpoint
-from blockdraft.models.spec import HEAD, ModelSpec, Projection
+from blockdraft.models.spec import HEAD, Attention, Experts, Mlp, ModelSpec, Projection, parts_in
 
 QUANTIZATIONS = ("int8", "int4")
 _SCREENED_SHARE = 0.1  # Of the model. A smaller head is not worth the memory of a second copy.
@@ -28,12 +29,14 @@ class Precision:
         """Beside quantised weights, a float16 cache loses little and a screen gains little."""
         spec, weights = checkpoint.spec, checkpoint.weights
         if quantize:
-            eight = dict.fromkeys(_matrices(spec), "int8")
+            eight = _all_as("int8", spec)
             return cls(quantize, eight if quantize == "int8" else _int4(spec), True, False)
-        usual = weights.format_of(f"{spec.layers[0].feed_forward.body.up.module}.weight")
+        usual = Counter(
+            weights.format_of(f"{x.module}.weight") for x in _matrices(spec)
+        ).most_common()[0][0]
         if checkpoint.is_quantized:
             return cls(usual, {}, half_cache=True, screen=False)
-        elements = sum(x.outputs * x.inputs for x in _matrices(spec))
+        elements = sum(x.outputs * x.inputs * (x.experts or 1) for x in _matrices(spec))
         size = elements * FLOAT_FORMATS[usual].itemsize
         pays = math.prod(weights.shapes[HEAD]) >= _SCREENED_SHARE * elements
         # Scaling or capping can round two logits to one value, which the screen would not see.
@@ -43,21 +46,29 @@ class Precision:
     def packed_bytes(self, checkpoint: TargetCheckpoint, runtime: Runtime) -> int:
         def size(x: Projection) -> int:
             format = self.formats.get(x) or checkpoint.weights.format_of(f"{x.module}.weight")
-            return packed_bytes(runtime, format, x.outputs, x.inputs)
+            return packed_bytes(runtime, format, x)
 
         return sum(map(size, _matrices(checkpoint.spec)))
 
 
 def _matrices(spec: ModelSpec) -> list[Projection]:
-    parts = [part for layer in spec.layers for part in layer.parts()]
-    return [spec.head, *(part for part in parts if isinstance(part, Projection))]
+    return [spec.head, *(part for part in parts_in(spec) if isinstance(part, Projection))]
+
+
+def _all_as(format: str, spec: ModelSpec) -> dict[Projection, str]:
+    """But for routers, which are small, and whose errors would send rows to other experts."""
+    bodies = [layer.feed_forward.body for layer in spec.layers]
+    routers = {body.router for body in bodies if isinstance(body, Experts)}
+    return {matrix: format for matrix in _matrices(spec) if matrix not in routers}
 
 
 def _int4(spec: ModelSpec) -> dict[Projection, str]:
     """Four bits, but more for the matrices whose errors cost most for their size."""
-    formats = dict.fromkeys(_matrices(spec), "int4") | {spec.head: "int5"}
+    formats = _all_as("int4", spec) | {spec.head: "int5"}
     for index, layer in enumerate(spec.layers):
-        formats[layer.mixer.body.v] = "int6"
+        if isinstance(mixer := layer.mixer.body, Attention):
+            formats[mixer.v] = "int6"
         if not 0.45 <= index / len(spec.layers) < 0.7:
-            formats[layer.feed_forward.body.down] = "int5"
+            body = layer.feed_forward.body
+            formats[(body if isinstance(body, Mlp) else body.experts).down] = "int5"
     return formats

@@ -12,9 +12,11 @@ from blockdraft.backends.native.activations import Activations, buffer
 from blockdraft.backends.native.cache import CacheLayout, KVCache
 from blockdraft.backends.native.head import Head
 from blockdraft.backends.native.layers import DecoderLayer
+from blockdraft.backends.native.layers.inputs import LayerEmbedding
 from blockdraft.backends.native.packing import Packer
 from blockdraft.backends.native.precision import Precision
 from blockdraft.backends.native.runtime import MAX_ROWS, Runtime
+from blockdraft.backends.native.state import RecurrentCache
 from blockdraft.backends.native.store import PackedStore
 from blockdraft.engine.protocols import Segment, TargetOutput
 from blockdraft.models.checkpoint import TargetCheckpoint
@@ -35,7 +37,7 @@ class NativeTarget:
         self.identity = checkpoint.identity
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
         self._layout = CacheLayout([x.mixer.body for x in spec.layers], half=precision.half_cache)
-        self.cache_bytes_per_token = self.new_cache(0).bytes_per_slot
+        self.cache_bytes_per_token = KVCache(self._layout).bytes_per_slot
 
         store = PackedStore(runtime, checkpoint.weights, precision.name)
         packer = Packer(runtime, checkpoint.weights, precision.formats.get, store)
@@ -44,12 +46,16 @@ class NativeTarget:
         # The largest tensor is mapped first, while little else takes memory.
         self.head = Head(runtime, spec, packer, coarse, self._x.normed)
         self._layers = runtime.load_all(
-            partial(DecoderLayer, layer, packer, place)
-            for layer, place in zip(spec.layers, self._layout.places, strict=True)
+            partial(DecoderLayer, layer, packer, self._layout.places[index], index)
+            for index, layer in enumerate(spec.layers)
+        )
+        self._inputs = (
+            LayerEmbedding(spec.layer_inputs, packer, self._x) if spec.layer_inputs else None
         )
         self._norm = packer.norm(spec.norm)
         store.save()
-        self._bodies: dict[tuple[int, ...], tuple[Program, Floats]] = {}
+        self._bodies: dict[tuple[int, ...], tuple[Program, Floats]] = {(): self._record_body(())}
+        self._state_floats = self._bodies[()][0].state_floats
 
     def available_memory(self) -> int:
         return available_memory()
@@ -61,7 +67,8 @@ class NativeTarget:
         return self.checkpoint.head_rows(tokens)
 
     def new_cache(self, expected_length: int) -> KVCache:
-        cache = KVCache(self._layout)
+        layout, sizes = self._layout, self._state_floats
+        cache = RecurrentCache(layout, *sizes) if any(sizes) else KVCache(layout)
         cache.reserve(expected_length)
         return cache
 
@@ -88,8 +95,10 @@ class NativeTarget:
         x = self._x
         embeddings = self.checkpoint.embedding[np.array(tokens)].floats()
         np.multiply(embeddings, self.spec.embedding_scale, out=x.residual[: len(tokens)])
+        if self._inputs:
+            self._inputs.embed(np.array(tokens))
         x.set_positions(positions)
-        body.run(len(tokens), [s.cache.segment(s.tree.parents) for s in segments])
+        body.run(len(tokens), [s.cache.segment(s.tree.parents, s.certain) for s in segments])
         if 0 < len(scored) < len(tokens):
             x.normed[: len(scored)] = x.normed[scored]
         if scored:
@@ -100,6 +109,8 @@ class NativeTarget:
         program, x, spec = self.runtime.program(), self._x, self.spec
         features = buffer(len(taps) * spec.hidden_size)
         by_tap = features.reshape(MAX_ROWS, len(taps), spec.hidden_size)
+        if self._inputs:
+            self._inputs.record(program, x)
         for index, layer in enumerate(self._layers):
             layer.record(program, x)
             output = x.residual

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from blockdraft.errors import BlockdraftError, Unsupported
+from blockdraft.formats.experts import StackedExperts
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.hub import locate
 from blockdraft.formats.lora import ADAPTER_CONFIG, Adapted
@@ -19,9 +20,10 @@ _MULTIMODAL = {
     "mistral3": "mistral",
     **dict.fromkeys(("llava", "llava_next"), "llama"),
     "llava_onevision": "qwen2",
+    **{name: f"{name}_text" for name in ("gemma4", "qwen3_5", "qwen3_5_moe")},
 }
 _TEXT_TENSOR = re.compile(
-    r"(?:model\.|language_model\.)*((?:layers|embed_tokens|norm|lm_head)\..*)"
+    r"(?:model\.|language_model\.)*((?:layers|embed_tokens\w*|per_layer_\w+|\w*norm|lm_head)\..*)"
 )
 
 
@@ -45,27 +47,31 @@ def read_folder(folder: Path) -> Contents:
         raise BlockdraftError(f"{base} is a drafter, not a model; give it as --drafter")
     config = _text_config(outer)
     multimodal = config is not outer
-    for key in ("quantization_config", "per_layer_config"):
-        if outer.values.get(key) or config.values.get(key):
-            raise Unsupported(f"a checkpoint with a {key}")
+    for each in (outer, config):
+        if (method := each.section("quantization_config")) and method.get(
+            "quant_method"
+        ) != "mxfp4":
+            raise Unsupported("a checkpoint with a quantization_config")
     if not config.flag("is_causal", True):
         raise Unsupported("a model without is_causal")
     if not (family := FAMILIES.get(kind := str(config.values.get("model_type")))):
         raise Unsupported(f"the architecture {kind:.40}")
+    if config.values.get("per_layer_config") and not family.varies_by_layer:
+        raise Unsupported("a checkpoint with a per_layer_config")
     spec = family.describe(config := config.with_defaults(family.defaults))
 
     def rename(stored: str) -> str | None:
         if not (match := _TEXT_TENSOR.fullmatch(stored)):
-            return None if multimodal else stored
+            return None if multimodal or stored.startswith("mtp.") else stored
         return match[1] if match[1].startswith("lm_head") else f"model.{match[1]}"
 
-    tensors = Tensors(base)
+    tensors = StackedExperts(Tensors(base))
     names = {name: stored for stored in tensors.shapes if (name := rename(stored))}
     # A tied pair may be stored under either name. As in transformers, two tensors stay two.
     if config.flag("tie_word_embeddings") and (table := names.get(EMBEDDING) or names.get(HEAD)):
         names = {EMBEDDING: table, HEAD: table} | names
     weights: Checkpoint = Renamed(tensors, names)
-    weights.check(spec.shapes(), redundant=("rotary_emb.inv_freq",))
+    weights.check(spec.shapes(), redundant=("rotary_emb.inv_freq", *spec.spare_tensors()))
     if (folder / ADAPTER_CONFIG).exists():
         weights = Adapted(weights, folder, rename)
 
@@ -79,5 +85,5 @@ def _text_config(config: Fields) -> Fields:
     if not (usual := _MULTIMODAL.get(kind := str(config.values.get("model_type")))):
         return config
     text = config.nested("text_config").with_defaults({"model_type": usual})
-    tied = config.flag("tie_word_embeddings", not kind.startswith("llava"))
+    tied = config.flag("tie_word_embeddings", not kind.startswith(("llava", "qwen")))
     return text.overlaid({"tie_word_embeddings": tied or None})

@@ -3,6 +3,7 @@
 from blockdraft.errors import BlockdraftError, Unsupported
 from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.models.families import FAMILIES
+from blockdraft.models.parts import layer_count
 from blockdraft.models.sources import Contents
 from blockdraft.models.sources.gguf_config import ROPE_TENSORS, read_config
 from blockdraft.models.sources.gguf_weights import GgufWeights
@@ -43,8 +44,8 @@ def _read(file: GgufFile, architecture: str) -> Contents:
         )
     config = read_config(file, family.model_type, dialect)
     spec = family.describe(config.overlaid(dialect.implied(config)))
-    weights = GgufWeights(file, spec, interleaved=dialect.interleaved)
-    weights.check(spec.shapes(), redundant=ROPE_TENSORS)
+    weights = GgufWeights(file, spec, dialect, layer_count(config))
+    weights.check(spec.shapes(), redundant=(*ROPE_TENSORS, *spec.spare_tensors()))
     return Contents(spec, weights, frozenset(), _names(file))
 
 

@@ -73,6 +73,7 @@ def read_config(file: GgufFile, model_type: str, dialect: Gguf) -> Fields:
             "rms_norm_eps": config.number("rms_norm_eps"),
             "attention_bias": any(f"blk.0.attn_{x}.bias" in file.shapes for x in ("q", "qkv")),
             "mlp_bias": "blk.0.ffn_up.bias" in file.shapes,
+            "lacks_values": _count(file, ".attn_k.weight") > _count(file, ".attn_v.weight"),
             "layer_types": _layer_types(config),
             "partial_rotary_factor": config.integer("partial_rotary_factor", head_dim) / head_dim,
             "rope_type": "default",
@@ -80,6 +81,10 @@ def read_config(file: GgufFile, model_type: str, dialect: Gguf) -> Fields:
             "rope_scaling": _rope_scaling(file, config),
         }
     )
+
+
+def _count(file: GgufFile, suffix: str) -> int:
+    return sum(name.endswith(suffix) for name in file.shapes)
 
 
 def _setting(key: str, value: Any) -> Any:

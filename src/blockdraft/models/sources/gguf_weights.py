@@ -1,51 +1,59 @@
-"""A GGUF file's tensors under a spec's names. Its own names follow from each tensor's role."""
+"""A GGUF file's tensors under a spec's names, as they were before the converter changed them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from blockdraft.arrays import Ints
+from blockdraft.arrays import Floats, Ints
 from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.formats.weights import Checkpoint, Weight
-from blockdraft.models.parts import fused
-from blockdraft.models.spec import EMBEDDING, Layer, ModelSpec, Norm, Projection
+from blockdraft.models.family import Gguf
+from blockdraft.models.sources.gguf_names import FUSED, Names, layer_names, model_names
+from blockdraft.models.spec import (
+    EMBEDDING,
+    HEAD,
+    Attention,
+    ModelSpec,
+    Norm,
+    Part,
+    Projection,
+    Tensor,
+)
 
 
 class _Stored(NamedTuple):
     name: str
-    rows: slice = slice(None)
+    rows: slice = slice(None)  # Of each expert, if there are such.
     head_dim: int = 0  # If set, rows i and i + half of each head have become rows 2i and 2i + 1.
-    offset: float = 0  # What the converter has added to a norm.
+    restore: Callable[[Floats], Floats] | None = None  # For a vector's values.
 
 
 class GgufWeights(Checkpoint):
-    def __init__(self, file: GgufFile, spec: ModelSpec, *, interleaved: bool) -> None:
+    def __init__(self, file: GgufFile, spec: ModelSpec, dialect: Gguf, blocks: int) -> None:
+        """Any `blocks` past the spec's layers predict further tokens, and are left out."""
         self.source, self.files, self._file = file.source, file.files, file
-        head = "output" if "output.weight" in file.shapes else "token_embd"
-        modules = {
-            EMBEDDING.removesuffix(".weight"): _Stored("token_embd"),
-            spec.head.module: _Stored(head),
-            spec.norm.module: _Stored("output_norm", offset=spec.norm.offset),
-        }
+        table = _Stored("token_embd.weight")
+        head = _Stored("output.weight") if "output.weight" in file.shapes else table
+        self._stored = {EMBEDDING: table, HEAD: head}
+        self._add("", model_names(spec), dialect.names)
         for index, layer in enumerate(spec.layers):
-            is_fused = f"blk.{index}.attn_qkv.weight" in file.shapes
-            for part, stored in _roles(layer, interleaved, is_fused):
-                offset = part.offset if isinstance(part, Norm) else 0
-                modules[part.module] = stored._replace(
-                    name=f"blk.{index}.{stored.name}", offset=offset
-                )
+            mixer = layer.mixer.body
+            head_dim = mixer.head_dim if dialect.interleaved and isinstance(mixer, Attention) else 0
+            self._add(f"blk.{index}.", layer_names(layer), dialect.names, head_dim)
 
-        needed = {}
-        for name in spec.shapes():
-            module, _, kind = name.rpartition(".")
-            needed[name] = modules[module]._replace(name=f"{modules[module].name}.{kind}")
-        used = {stored.name for stored in needed.values()}
-        self._stored = {name: _Stored(name) for name in file.shapes if name not in used} | needed
-        self.shapes = {}
+        used = {stored.name for stored in self._stored.values()}
+        spare = tuple(f"blk.{index}." for index in range(len(spec.layers), blocks))
+        for name in sorted(file.shapes.keys() - used):
+            if not name.startswith(spare):
+                self._stored[name] = _Stored(name)
+        self.shapes, expected = {}, spec.shapes()
         for name, stored in self._stored.items():
             if shape := file.shapes.get(stored.name):
-                self.shapes[name] = (len(range(shape[0])[stored.rows]), *shape[1:])
+                axis = int(len(shape) == 3)
+                shape = (*shape[:axis], len(range(shape[axis])[stored.rows]), *shape[axis + 1 :])
+                squeezed = _squeezed(shape) == _squeezed(expected.get(name, ()))
+                self.shapes[name] = expected.get(name, shape) if squeezed else shape
 
     def stored_name(self, name: str) -> str:
         return self._stored[name].name
@@ -56,41 +64,48 @@ class GgufWeights(Checkpoint):
     def weight(self, name: str) -> Weight:
         stored, file = self._stored[name], self._file
         data, shape = file.raw(stored.name), file.shapes[stored.name]
-        weight = Weight(file.types[stored.name], data.reshape(-1, data.shape[-1]), shape[-1])
         rows: slice | Ints = stored.rows
         if stored.head_dim:
             pairs = np.arange(shape[0])[rows].reshape(-1, stored.head_dim // 2, 2)
             rows = pairs.transpose(0, 2, 1).ravel()
-        if len(shape) == 1:
-            return Weight.of(weight.floats()[0, rows] - np.float32(stored.offset))
-        return weight[rows]
+        if len(shape) > 1:
+            data = data[..., rows, :]
+        weight = Weight(file.types[stored.name], data.reshape(-1, data.shape[-1]), shape[-1])
+        if len(shape) > 1 or stored == _Stored(stored.name):
+            return weight
+        values = weight.floats()[0, rows]
+        return Weight.of(stored.restore(values) if stored.restore else values)
+
+    def _add(
+        self, prefix: str, names: Names, renamed: Mapping[str, str], head_dim: int = 0
+    ) -> None:
+        for role, part in names.items():
+            if not part:
+                continue
+            stored = self._find(prefix, renamed.get(role, role), names)._replace(
+                head_dim=head_dim * (role in ("attn_q", "attn_k")), restore=_restorer(role, part)
+            )
+            for name in part.shapes():
+                suffix = "" if isinstance(part, Tensor) else name.removeprefix(part.module)
+                self._stored[name] = stored._replace(name=stored.name + suffix)
+
+    def _find(self, prefix: str, role: str, names: Names) -> _Stored:
+        for fused, roles in FUSED.items():
+            if role in roles and f"{prefix}{fused}.weight" in self._file.shapes:
+                sizes = [x.stored_rows for x in map(names.get, roles) if isinstance(x, Projection)]
+                start, end = (sum(sizes[: roles.index(role) + step]) for step in (0, 1))
+                # The last is left open, so that a tensor with too many rows shows a wrong shape.
+                return _Stored(prefix + fused, slice(start, end if end < sum(sizes) else None))
+        return _Stored(prefix + role)
 
 
-def _roles(
-    layer: Layer, interleaved: bool, is_fused: bool
-) -> Iterator[tuple[Norm | Projection, _Stored]]:
-    attention, mlp = layer.mixer.body, layer.feed_forward.body
-    for part, role in [
-        (layer.mixer.norm, "attn_norm"),
-        (attention.q_norm, "attn_q_norm"),
-        (attention.k_norm, "attn_k_norm"),
-        (attention.o, "attn_output"),
-        (layer.mixer.post_norm, "post_attention_norm"),
-        (layer.feed_forward.norm, "ffn_norm"),
-        (mlp.gate, "ffn_gate"),
-        (mlp.up, "ffn_up"),  # A module that fuses it with the gate keeps this name.
-        (mlp.down, "ffn_down"),
-        (layer.feed_forward.post_norm, "post_ffw_norm"),
-    ]:
-        if part:
-            yield part, _Stored(role)
+def _restorer(role: str, part: Part) -> Callable[[Floats], Floats] | None:
+    if isinstance(part, Norm) and part.offset:
+        return lambda values: values - np.float32(part.offset)
+    if role == "ssm_a":
+        return lambda values: np.log(np.maximum(-values, np.float32(1e-38)))
+    return None
 
-    if attention.q.module == attention.k.module:
-        yield attention.q, _Stored("attn_qkv")
-        return
-    qkv = attention.q, attention.k, attention.v
-    for letter, part, place in zip("qkv", qkv, fused("", qkv), strict=True):
-        # The last part is left open, so that a tensor with too many rows shows a wrong shape.
-        rows = slice(place.rows.start, place.rows.stop if place.rows_after else None)
-        stored = _Stored("attn_qkv", rows) if is_fused else _Stored(f"attn_{letter}")
-        yield part, stored._replace(head_dim=attention.head_dim * (interleaved and letter != "v"))
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,134 @@
+// A mixture of experts. Rows are grouped by expert, so that a pass reads each expert once, and a
+// row adds up its own experts in the order of its choice, whatever the other rows chose.
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "runtime/program.h"
+
+namespace blockdraft {
+
+// A visit is one row at one expert. Visits are numbered row by row, and placed expert by expert.
+struct Routes {
+  struct Group {
+    Index expert;
+    Range places;
+  };
+
+  Routes(Index rows, Index count, Index chosen)
+      : count(count),
+        chosen(chosen),
+        experts(rows * chosen),
+        places(experts),
+        shares(rows * chosen) {}
+
+  // The `chosen` highest logits, the first of equals, and their softmax.
+  void choose(Index row, const float* logits, bool renormalise, const float* scales) {
+    Index* own = &experts[row * chosen];
+    for (Index expert = 0; expert < count; ++expert) {
+      Index rank = std::min(expert, chosen);
+      for (; rank > 0 && logits[expert] > logits[own[rank - 1]]; --rank) {
+        if (rank < chosen) own[rank] = own[rank - 1];
+      }
+      if (rank < chosen) own[rank] = expert;
+    }
+    const auto weight = [&](Index expert) { return std::exp(logits[expert] - logits[own[0]]); };
+    float total = 0;
+    for (Index i = 0; i < (renormalise ? chosen : count); ++i)
+      total += weight(renormalise ? own[i] : i);
+    for (Index i = 0; i < chosen; ++i) {
+      shares[row * chosen + i] = weight(own[i]) / total * (scales ? scales[own[i]] : 1);
+    }
+  }
+
+  void group(Index rows) {
+    std::vector<Index> ends(count);
+    for (Index visit = 0; visit < rows * chosen; ++visit) places[visit] = ends[experts[visit]]++;
+    groups.clear();
+    for (Index expert = 0, begin = 0; expert < count; ++expert) {
+      const Index end = begin + std::exchange(ends[expert], begin);
+      if (end > begin) groups.push_back({expert, {begin, end}});
+      begin = end;
+    }
+    for (Index visit = 0; visit < rows * chosen; ++visit) places[visit] += ends[experts[visit]];
+  }
+
+  const Index count, chosen;
+  std::vector<Index> experts, places;
+  std::vector<float> shares;
+  std::vector<Group> groups;
+};
+
+void Program::experts(Buffer x, Buffer logits, const std::vector<PackedMatrix>& weights, Buffer out,
+                      Epilogue epilogue, Index inner, Index chosen, bool renormalise,
+                      std::optional<Vector> scales) {
+  const Rows from = bind(x), scores = bind(logits), to = bind(out);
+  const float* factors = bind(scales, scores.width);
+  require(chosen > 0 && chosen <= scores.width && inner > 0 && weights.size() == 3 &&
+              epilogue > Epilogue::kAdd,
+          "experts are a gate, what it gates and a projection, and a row chooses some");
+  const auto routes = std::make_shared<Routes>(max_rows_, scores.width, chosen);
+  const auto visits = [&](int purpose, Index width) -> Rows {
+    auto& memory =
+        visits_.try_emplace({purpose, chosen, width}, max_rows_ * chosen * width).first->second;
+    return {memory.data(), width, width};
+  };
+  const Rows inputs = visits(0, from.width), gated = visits(1, inner),
+             results = visits(2, to.width);
+
+  for_each_row(1, [=](Index row) { routes->choose(row, scores[row], renormalise, factors); });
+  operations_.push_back({[](const Pass&) { return Index{1}; }, 1,
+                         [=](const Pass& pass, Range, float*) { routes->group(pass.rows); }});
+  for_each_row(1, [=](Index row) {
+    for (Index i = 0; i < chosen; ++i) {
+      std::copy_n(from[row], from.width, inputs[routes->places[row * chosen + i]]);
+    }
+  });
+  record_experts(routes, inputs, weights[1], &weights[0], gated, epilogue);
+  record_experts(routes, gated, weights[2], nullptr, results, Epilogue::kStore);
+  for_each_row(1, [=](Index row) {
+    float* sums = to[row];
+    std::fill_n(sums, to.width, 0);
+    for (Index visit = row * chosen; visit < (row + 1) * chosen; ++visit) {
+      const float *result = results[routes->places[visit]], share = routes->shares[visit];
+      for (Index c = 0; c < to.width; ++c) sums[c] += share * result[c];
+    }
+  });
+}
+
+// A matrix holds its experts one after another, each in whole panels.
+void Program::record_experts(std::shared_ptr<Routes> routes, Rows x, const PackedMatrix& weight,
+                             const PackedMatrix* gate, Rows out, Epilogue epilogue) {
+  const Index panels = ceil_div(out.width, kernels_.panel);
+  Inputs inputs;
+  const auto read = [&](const PackedMatrix& matrix) {
+    require(extent(matrix.panels, 0) == routes->count * panels,
+            "a matrix does not hold every expert");
+    return bind(matrix, x, inputs, routes->chosen);
+  };
+  const Linear all{read(weight), gate ? read(*gate) : Projection{}, out, epilogue, 1, 0};
+  // A unit is a panel. The pass is planned before the rows choose, for as many experts as they can.
+  const auto most = [=](const Pass& pass) {
+    return std::min(routes->count, pass.rows * routes->chosen);
+  };
+  operations_.push_back(
+      {[=](const Pass& pass) { return most(pass) * panels; }, panels_per_task(x.width),
+       [=, &kernels = kernels_](const Pass& pass, Range planned, float*) {
+         const Index used = routes->groups.size();
+         const Range units{planned.begin * used / most(pass), planned.end * used / most(pass)};
+         for (Index index = units.begin / panels; index * panels < units.end; ++index) {
+           const auto [expert, places] = routes->groups[index];
+           Linear op = all;
+           for (Projection* part : {&op.weight, &op.gate}) {
+             if (!part->format) continue;
+             part->panels += expert * panels * part->panel_bytes;
+             if (part->bias) part->bias += expert * panels * kernels.panel;
+             part->inputs = part->inputs.from(places.begin);
+           }
+           op.out = out.from(places.begin);
+           kernels.linear(op, places.size(), units.within(index * panels, panels));
+         }
+       }});
+}
+
+}  // namespace blockdraft
