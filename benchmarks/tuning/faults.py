@@ -15,7 +15,7 @@ from pathlib import Path
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint
 from blockdraft.evaluation.doctor.examination import examine
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 
 FOREIGN = ["请用中文解释为什么天空是蓝色的。", "用中文写一首关于春天的诗。", "Почему небо голубое?"]
 

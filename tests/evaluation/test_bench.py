@@ -15,7 +15,7 @@ from blockdraft.evaluation.bench.modes import Outcome
 from blockdraft.evaluation.bench.suites import PAPER_SETS, lengthened, load_suites
 from blockdraft.evaluation.endpoint import Endpoint
 from blockdraft.serving.limits import Limits
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 
 MARKUP = "<script>alert(1)</script> $x^"
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from blockdraft import BlockdraftError
 from blockdraft.text import encodings
+from blockdraft.text.messages import standard_form
 from blockdraft.text.prompts.reader import read_prompts, read_rows
 
 TEXTS = ["Café, s'il vous plaît", 'Say "hi"; twice']
@@ -97,9 +98,9 @@ def test_every_part_of_a_prompt_reaches_it(row, texts, tmp_path):
 def test_fields_that_stay_out_of_the_prompts_are_named(tmp_path, caplog):
     caplog.set_level("INFO")
     (tmp_path / "a.csv").write_text("id,context,question,Answer\n1,Ann is 3.,Age?,3\n")
-    (row,) = read_rows(str(tmp_path / "a.csv"), skip_unusable=False)
-    assert row.conversation.messages[0]["content"] == "Age?\n\nAnn is 3."
-    assert row.columns == {"id": "1", "context": "Ann is 3.", "question": "Age?", "Answer": "3"}
+    ((conversation, columns),) = read_rows(str(tmp_path / "a.csv"), skip_unusable=False)
+    assert conversation.messages[0]["content"] == "Age?\n\nAnn is 3."
+    assert columns == {"id": "1", "context": "Ann is 3.", "question": "Age?", "Answer": "3"}
     assert "not part of the prompts: id, answer" in caplog.text
 
 
@@ -140,12 +141,20 @@ WRITTEN_CALL = CALL | {"arguments": json.dumps(CALL["arguments"])}
             ],
             "functions": [FUNCTION],
         },
+        {
+            "conversations": [
+                {"from": "user", "value": "Cold?"},
+                {"from": "tool_call", "value": {"name": "weather", "parameters": {"city": "Oslo"}}},
+                {"from": "ipython", "value": "-3"},
+            ],
+            "tools": [FUNCTION],
+        },
     ],
 )
 def test_tools_and_their_turns_come_as_templates_take_them(row, tmp_path):
     conversation = conversation_of(row, tmp_path)
     assert conversation.tools == [{"type": "function", "function": FUNCTION}]
-    assert conversation.messages == [
+    assert standard_form(conversation.messages, "") == [
         {"role": "user", "content": "Cold?"},
         {
             "role": "assistant",
@@ -173,7 +182,7 @@ def test_a_large_file_is_read_as_a_stream(name, encoding, tmp_path, monkeypatch,
     next(read_rows(str(path), skip_unusable=False))  # For its imports.
     tracemalloc.start()
     rows = read_rows(str(path), skip_unusable=False)
-    count = sum(text in row.conversation.messages[0]["content"] for row in rows)
+    count = sum(text in chat.messages[0]["content"] for chat, _ in rows)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 2000 and peak < path.stat().st_size / 2
@@ -192,6 +201,12 @@ def test_a_pipe_is_a_file_like_any_other():
 def test_unicode_is_never_taken_for_another_encoding(text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert encodings.decode(text.encode(encoding), "a") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", ["£5", "°C", "Hi", "ÀÉÎÕÜ", "a é" * 2000])
+def test_short_and_odd_texts_are_read_rightly(text, encoding):
+    assert encodings.decode(text.encode(encoding), "a") == text
 
 
 def test_a_lone_row_is_no_wrapper(tmp_path):
@@ -244,6 +259,9 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.txt", b"Why is it?\0\n", "not text"),
         ("a.csv", b"prompt,prompt\na,b\n", "two fields are named prompt"),
         ("a.jsonl", b'{"prompt": "a", "Prompt": "b"}', "two fields are named prompt"),
+        ("a.jsonl", b'"a"\n{"prompt": "a", "prompt": "b"}', "line 2: .*a repeated field"),
+        ("a.jsonl", b'{"messages": [{"role": "system", "text": "a"}]}', "content must be text"),
+        ("a.jsonl", b'[{"role": "user", "content": "a", "tools": "[]"}]', "all that it says"),
         ("a.jsonl", b'{"instruction": "What is this?", "images": ["a.png"]}', "only text"),
         ("a.jsonl", b'[{"role": "narrator", "content": "a"}]', "system, user, assistant or tool"),
         ("a.jsonl", b'{"prompt": "a", "tools": [{"type": "web_search"}]}', "needs a name"),

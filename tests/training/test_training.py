@@ -14,7 +14,7 @@ from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.request import Request
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.safetensors import Tensors
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 from blockdraft.training.data.answering import answer, concurrency_of
 from blockdraft.training.data.batches import Batches, anchor_positions
 from blockdraft.training.data.corpus import Corpus, Example

@@ -16,7 +16,7 @@ from blockdraft.cli.flags import ModelFlags
 from blockdraft.cli.results import Results
 from blockdraft.cli.terminal import counting, fields_of, note, speed_line, write
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 from blockdraft.text.prompts.reader import read_rows
 
 _CHECKED_ROWS = 100

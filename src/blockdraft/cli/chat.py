@@ -14,7 +14,7 @@ from blockdraft.cli.documents import STDIN, joined, read_document
 from blockdraft.cli.flags import ModelFlags, SamplingFlags, SystemFlag, grouped
 from blockdraft.cli.terminal import inert, note, speed_line, write
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.layouts import Message
+from blockdraft.text.template import Message
 
 _COLOURS = {"drafter": "green", "lookup": "cyan", "grammar": "magenta", "target": None}
 _PREFIX_CACHE_MB = 4096  # A cap: each turn replaces the one before.

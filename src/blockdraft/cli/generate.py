@@ -14,7 +14,7 @@ from blockdraft.cli.flags import ModelFlags, PromptFiles, SamplingFlags, SystemF
 from blockdraft.cli.results import open_results
 from blockdraft.cli.terminal import fields_of, note, speed_line, write
 from blockdraft.errors import BlockdraftError, first_line
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 
 
 @grouped

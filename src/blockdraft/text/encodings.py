@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,8 +13,8 @@ from blockdraft.errors import BlockdraftError
 
 logger = logging.getLogger(__name__)
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # The first that fits is taken.
-_UNMARKED = ["utf_16_le", "utf_16_be"]  # Anything fits these, so it takes an early zero byte.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_UNMARKED = {0: ["utf_16_be"], 1: ["utf_16_le"]}  # No BOM, by the place of the first zero byte.
 _SAMPLE_BYTES = 1 << 23
 
 
@@ -47,15 +46,12 @@ def decode(data: bytes, name: object) -> str:
 def _encoding(data: bytes, name: object) -> str:
     from charset_normalizer import from_bytes
 
-    # Prompts may look like noise, so the library's measure of oddness is left out of the choice.
-    allowed = _ENCODINGS + _UNMARKED * (b"\0" in data[:4])
-    fits = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    best = min(
-        (fit for fit in fits if "\0" not in str(fit)),
-        key=lambda fit: (min(allowed.index(fit.encoding), len(_ENCODINGS)), len(fit.output())),
-        default=None,
-    )
-    if best is None:
+    # chunk_size=0 turns off the scoring, which misreads "£5": the first valid encoding wins.
+    allowed = _UNMARKED.get(data.find(0, 0, 2), _ENCODINGS)
+    best = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=allowed, preemptive_behaviour=False
+    ).best()
+    if best is None or "\0" in str(best):
         raise BlockdraftError(f"{name} is not text in a known encoding; save it as UTF-8 text")
     if best.encoding == "cp1252":
         logger.warning(

@@ -3,10 +3,27 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.template import Message, Messages
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Messages that the assistant is to answer, and the tools that it may call."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+
+    def surrounded(self, before: str = "", after: str = "") -> "Conversation":
+        """With more paragraphs in the user's last turn."""
+        messages = list(self.messages)
+        last = max(n for n, message in enumerate(messages) if message["role"] == "user")
+        content = "\n\n".join(filter(None, (before, messages[last]["content"], after)))
+        messages[last] = messages[last] | {"content": content}
+        return replace(self, messages=messages)
 
 
 def check_messages(messages: object) -> None:
@@ -20,13 +37,13 @@ def check_messages(messages: object) -> None:
             and isinstance(message.get("content"), str | None if calls else str)
         ):
             raise BlockdraftError('each message needs a "role" and a "content" that are strings')
-        if calls and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+        if calls and not (isinstance(calls, list | tuple) and all(map(names_a_function, calls))):
             raise BlockdraftError('each of tool_calls needs a "function" with a "name"; add them')
     if not any((message.get("content") or "").strip() for message in messages):
         raise BlockdraftError("the prompt is empty; give some text")
 
 
-def _is_call(call: object) -> bool:
+def names_a_function(call: object) -> bool:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     return isinstance(function, Mapping) and isinstance(function.get("name"), str)
 
@@ -55,9 +72,10 @@ def _standard(given: Message, short_ids: bool, channels: bool) -> Message:
 
 
 def _standard_call(given: Mapping[str, Any], short_ids: bool) -> Mapping[str, Any]:
-    call = dict(given) if "function" in given else {"function": given}
-    function = call["function"]
-    call["function"] = {**function, "arguments": _arguments(function.get("arguments"))}
+    call = dict(given) if "function" in given else {"type": "function", "function": given}
+    function = dict(call["function"])
+    arguments = function.get("arguments", function.pop("parameters", None))  # As Llama 3 has them.
+    call["function"] = {**function, "arguments": _arguments(arguments)}
     return call | ({"id": _short_id(call.get("id"))} if short_ids else {})
 
 

@@ -19,7 +19,7 @@ from blockdraft.evaluation.bench.machine import describe
 from blockdraft.evaluation.bench.modes import Mode
 from blockdraft.evaluation.bench.rows import pass_seconds
 from blockdraft.evaluation.bench.suites import Suite, lengthened, request_of
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 
 MEAN = "mean"
 _SWEEPS: dict[str, Callable[[str], Any]] = {

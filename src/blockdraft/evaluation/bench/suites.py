@@ -11,7 +11,7 @@ from blockdraft.api.loading import Model
 from blockdraft.api.options import Options, build_request
 from blockdraft.engine.request import Request
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 from blockdraft.text.prompts.reader import PromptSet, read_prompts
 from blockdraft.text.prompts.rows import hub_rows
 from blockdraft.text.tokenizer import Tokenizer

@@ -14,7 +14,7 @@ from blockdraft.evaluation.bench.rows import pass_seconds
 from blockdraft.evaluation.bench.suites import lengthened, load_suites, request_of
 from blockdraft.evaluation.doctor.probes import Probes, Result
 from blockdraft.evaluation.doctor.repairs import Repair, fitting_taps, reachable_layers, repairs
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 
 MAX_PROMPTS = 8
 _ANSWER_TOKENS = 96

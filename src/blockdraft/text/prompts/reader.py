@@ -7,21 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.layouts import Conversation, Message, Unusable, conversation_in
+from blockdraft.text.messages import Conversation
+from blockdraft.text.prompts.layouts import conversation_in
 from blockdraft.text.prompts.rows import file_rows, hub_rows
 
 logger = logging.getLogger(__name__)
 
+Row = tuple[Conversation, dict[str, Any]]  # With its columns, as the file has them.
+
 _SAMPLED_ROWS = 100
 _SECONDS_BETWEEN_REPORTS = 2
-
-
-class Row(NamedTuple):
-    conversation: Conversation
-    columns: dict[str, Any]  # As the file has them.
 
 
 @dataclass(frozen=True)
@@ -30,13 +28,13 @@ class PromptSet:
     conversations: list[Conversation]
 
     @property
-    def prompts(self) -> list[list[Message]]:
+    def prompts(self) -> list[list[dict[str, Any]]]:
         return [conversation.messages for conversation in self.conversations]
 
 
 def read_prompts(source: str, limit: int | None = None) -> PromptSet:
     rows = read_rows(source, skip_unusable=True, limit=limit)
-    return PromptSet(Path(source).stem, [row.conversation for row in rows])
+    return PromptSet(Path(source).stem, [conversation for conversation, _ in rows])
 
 
 def read_rows(source: str, *, skip_unusable: bool, limit: int | None = None) -> Iterator[Row]:
@@ -48,16 +46,17 @@ def read_rows(source: str, *, skip_unusable: bool, limit: int | None = None) -> 
     usable, unusable, fault, unused = 0, 0, "", dict[str, None]()
     reported = time.monotonic()
     for number, (line, row) in enumerate(chain(first, rows), 1):
+        row = row if isinstance(row, dict) else {"prompt": row}
         try:
             conversation, left_out = conversation_in(row, strays)
-        except (Unusable, RecursionError) as error:
+        except (BlockdraftError, RecursionError) as error:
             place = f"row {number}" + f" (line {line})" * (line not in (0, number))
             unusable, fault = unusable + 1, fault or f"{source}, {place}: {error}"
             if skip_unusable:
                 continue
             break
         unused |= dict.fromkeys(left_out)
-        yield Row(conversation, row if isinstance(row, dict) else {"prompt": row})
+        yield conversation, row
         if (usable := usable + 1) == limit:
             break
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:

@@ -15,6 +15,7 @@ from blockdraft.text.prompts.tables import table_rows
 Rows = Iterator[tuple[int, Any]]  # Each with its line, or 0 where lines mean nothing.
 
 _WRAPPERS = {"data", "prompts", "rows", "examples", "items", "records"}
+_MESSAGES = ({"role", "content"}, {"from", "value"})
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
 _CHUNK_CHARACTERS = 1 << 16
 
@@ -39,7 +40,7 @@ def file_rows(path: Path) -> Rows:
 
 def _json_values(path: Path, file: TextIO) -> Rows:
     """JSONL and JSON alike are a series of values."""
-    decoder, text, end, line = json.JSONDecoder(), "", 0, 1
+    decoder, text, end, line = json.JSONDecoder(object_pairs_hook=_object), "", 0, 1
     while True:
         start = _BLANK.match(text, end).end()  # type: ignore[union-attr]
         line += text.count("\n", end, start)
@@ -53,10 +54,16 @@ def _json_values(path: Path, file: TextIO) -> Rows:
             if start == len(text):
                 return
             line += text.count("\n", start, getattr(error, "pos", 0)) * (path.suffix == ".json")
-            cause = getattr(error, "msg", "nested too deeply, or a number too long")
+            cause = getattr(error, "msg", "a repeated field, nested too deeply, or a huge number")
             raise BlockdraftError(f"{path}, line {line}: not JSON ({cause}); mend it") from error
         yield line, value
         line += text.count("\n", start, end)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a field is repeated")
+    return fields
 
 
 def _listed_rows(value: Any) -> list[Any] | None:
@@ -65,14 +72,10 @@ def _listed_rows(value: Any) -> list[Any] | None:
     if (fields.keys() - _WRAPPERS).isdisjoint(PROMPT_FIELDS):
         value = next((x for name, x in fields.items() if name in _WRAPPERS), value)
     shared = {name: x for name, x in fields.items() if name in SHARED_FIELDS}
-    if not isinstance(value, list) or any(map(_is_message, value)):
+    if not isinstance(value, list):
         return None
-    return [shared | (row if isinstance(row, dict) else {"prompt": row}) for row in value]
-
-
-def _is_message(value: Any) -> bool:
-    keys = set(map(field_name, value)) if isinstance(value, dict) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+    rows = [shared | (row if isinstance(row, dict) else {"prompt": row}) for row in value]
+    return None if any(keys <= {*map(field_name, x)} for x in rows for keys in _MESSAGES) else rows
 
 
 def _parquet_rows(path: Path) -> Rows:
@@ -83,9 +86,7 @@ def _parquet_rows(path: Path) -> Rows:
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
             yield from zip(repeat(0), batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
-        raise BlockdraftError(
-            f"cannot read {path} ({first_line(error)}); check the file"
-        ) from error
+        raise BlockdraftError(f"cannot read {path} ({first_line(error)}); check it") from error
 
 
 def hub_rows(name: str, file: str | None = None) -> Rows:
@@ -103,6 +104,5 @@ def hub_rows(name: str, file: str | None = None) -> Rows:
             rows = datasets.load_dataset(repo, config or None, split=split or "train")
             yield from zip(repeat(0), rows)
     except Exception as error:  # The hub, the network and the formats each have their own.
-        raise BlockdraftError(
-            f"cannot load the data set {repo} ({first_line(error)}); check its name and split"
-        ) from error
+        cause = first_line(error)
+        raise BlockdraftError(f"cannot load {repo} ({cause}); check its name and split") from error

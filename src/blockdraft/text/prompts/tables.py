@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.prompts.layouts import MAX_ROW_CHARACTERS, PROMPT_FIELDS, field_name
@@ -19,29 +19,18 @@ _NO_DELIMITER = "\0"  # A single column shows no delimiter, so its commas are te
 _ONE_WORD = re.compile(r"[^\W\d][\w.-]*")
 
 
-class _Line(NamedTuple):
-    number: int
-    text: str
-    delimiter: str = _NO_DELIMITER
-
-    def cells(self, delimiter: str = "") -> list[str]:
-        return next(csv.reader([self.text[:4096]], delimiter=delimiter or self.delimiter))
-
-    def names(self, delimiter: str = "") -> list[str]:
-        return [name for cell in self.cells(delimiter) if (name := field_name(cell))]
-
-
 def table_rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    filled = (_Line(*x) for x in enumerate(file, 1) if x[1].strip(f'{_DELIMITERS}" \n'))
-    top = _header(path, list(islice(filled, _MAX_TITLE_ROWS + 2)))
+    filled = ((n, text) for n, text in enumerate(file, 1) if text.strip(f'{_DELIMITERS}" \n'))
+    top, delimiter = _header(path, list(islice(filled, _MAX_TITLE_ROWS + 2)))
     file.seek(0)
-    lines, is_wide = islice(file, top.number - 1, None), top.delimiter != _NO_DELIMITER
-    reader = csv.reader(lines, delimiter=top.delimiter, skipinitialspace=is_wide, strict=True)
-    line, empty = top.number, []
+    lines, is_wide = islice(file, top - 1, None), delimiter != _NO_DELIMITER
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_wide, strict=True)
+    line, empty = top, []
     try:
-        names = _names(header := next(reader))
-        line = top.number + reader.line_num
+        header, line = next(reader), top + reader.line_num
+        # A repeated name gains spaces, so that no cell hides another.
+        names = [name + " " * header[:n].count(name) for n, name in enumerate(header)]
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
@@ -51,50 +40,42 @@ def table_rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]
             elif any(row.values()) and cells != header:
                 yield from (*empty, (line, {k: v for k, v in row.items() if v or k.strip()}))
                 empty.clear()
-            line = top.number + reader.line_num
+            line = top + reader.line_num
     except csv.Error as error:
         cause = str(error).replace(f"'{_NO_DELIMITER}'", "the line's end")
-        raise BlockdraftError(
-            f"{path}, line {line}: {cause}; quote each cell that holds a quote or a separator"
-        ) from error
+        remedy = "quote each cell that holds a quote or a separator"
+        raise BlockdraftError(f"{path}, line {line}: {cause}; {remedy}") from error
 
 
-def _names(header: list[str]) -> list[str]:
-    """A repeated name gains spaces, so that no cell hides another."""
-    return [name + " " * header[:n].count(name) for n, name in enumerate(header)]
-
-
-def _header(path: Path, lines: list[_Line]) -> _Line:
-    candidates = []
-    for line in lines[: _MAX_TITLE_ROWS + 1]:
-        if fit := [x for x in _NO_DELIMITER + _DELIMITERS if {*line.names(x)} & {*PROMPT_FIELDS}]:
-            splits = (line._replace(delimiter=delimiter) for delimiter in fit)
-            candidates.append(max(splits, key=lambda split: len(split.cells())))
-    if not candidates:
-        if not lines or not _ONE_WORD.fullmatch(name := field_name(lines[0].text)):
+def _header(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str]:
+    """The line and delimiter of the first row that names a prompt field and is no title."""
+    top, delimiter, names = -1, _NO_DELIMITER, list[str]()
+    for n, (_, text) in enumerate(lines[: _MAX_TITLE_ROWS + 1]):
+        splits = {x: _cells(text, x) for x in _NO_DELIMITER + _DELIMITERS}
+        fits = [x for x, cells in splits.items() if not {*cells}.isdisjoint(PROMPT_FIELDS)]
+        if not (widest := max(fits, key=lambda x: len(splits[x]), default="")):
+            continue
+        own, below = [*filter(None, splits[widest])], lines[n + 1][1] if lines[n + 1 :] else "\n"
+        # A cell of several lines leaves a quote open, and hides the cells after it.
+        heads_table = len(_cells(below, widest)) == len(splits[widest]) or below.count('"') % 2
+        # A lone name, such as "Prompts", is a title if a second one follows it, or a table does.
+        if not (title := names) or (heads_table if len(own) > 1 else n == top + 1):
+            top, delimiter, names = n, widest, own
+            if title or len(own) > 1:
+                break
+    if not names:
+        if not lines or not _ONE_WORD.fullmatch(name := field_name(lines[0][1])):
+            raise BlockdraftError(f"{path} has no header for the prompts; name their column prompt")
+        logger.info("%s, line %d: taking %r as the header", path, lines[0][0], name)
+        return lines[0][0], delimiter
+    for number, text in lines[:top] if not all(map(_ONE_WORD.fullmatch, names)) else ():
+        if sum(map(bool, _cells(text, delimiter))) >= len(names) > 1:
             raise BlockdraftError(
-                f"{path} has no header that marks the prompts; name their column prompt"
-            )
-        logger.info("%s, line %d: taking %r as the header", path, lines[0].number, name)
-        return lines[0]
-
-    header = candidates[0]
-    if len(header.names()) == 1:  # It may be a title, such as "Prompts".
-        header = next((x for x in candidates[1:] if _outranks(x, header, lines)), header)
-    is_plain = all(map(_ONE_WORD.fullmatch, names := header.names()))
-    for above in (line for line in lines if line.number < header.number):
-        if not is_plain and len(above.names(header.delimiter)) >= len(names) > 1:
-            raise BlockdraftError(
-                f"{path}, line {above.number}: this may be the header, or line {header.number}; "
+                f"{path}, line {number}: this may be the header, or line {lines[top][0]}; "
                 "name the prompts' column prompt, or remove the lines above the header"
             )
-    return header
+    return lines[top][0], delimiter
 
 
-def _outranks(line: _Line, title: _Line, lines: list[_Line]) -> bool:
-    """Whether `line` is a header, and not one of the rows under `title`."""
-    if len(line.names()) == 1:
-        return not any(title.number < other.number < line.number for other in lines)
-    below = next((x for x in lines if x.number > line.number), line._replace(text="\n"))
-    # A cell of several lines leaves a quote open, and hides the cells after it.
-    return len(below.cells(line.delimiter)) == len(line.cells()) or below.text.count('"') % 2 == 1
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [*map(field_name, next(csv.reader([line[:4096]], delimiter=delimiter)))]

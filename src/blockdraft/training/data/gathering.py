@@ -10,7 +10,7 @@ from rich.progress import Progress
 from blockdraft.api.loading import Model
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 from blockdraft.training.data.answering import FeatureReader, answer, concurrency_of
 from blockdraft.training.data.corpus import NO_FEATURES, Corpus, Example, stored_taps
 from blockdraft.training.data.prompts import PromptSource

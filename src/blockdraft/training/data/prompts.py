@@ -10,7 +10,7 @@ from blockdraft.api.loading import Model
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.prompts.layouts import Conversation
+from blockdraft.text.messages import Conversation
 from blockdraft.text.tokenizer import Prompt
 from blockdraft.training.data.answering import answer, concurrency_of, shared_length
 from blockdraft.training.data.corpus import Corpus
