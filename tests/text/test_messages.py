@@ -1,5 +1,6 @@
 """What is in a message reaches the model, and reaches it as text."""
 
+import json
 import re
 
 import pytest
@@ -12,6 +13,7 @@ from vocabularies import llama_2
 from blockdraft import BlockdraftError
 from blockdraft.errors import ContextLengthError
 from blockdraft.formats.hub import locate
+from blockdraft.text.control import _spellings
 from blockdraft.text.stream import TextStream
 from blockdraft.text.tokenizer import Tokenizer
 
@@ -196,6 +198,25 @@ def test_a_prompt_far_too_long_is_never_tokenised_whole(piece, role):
     with pytest.raises(ContextLengthError, match="over 4000 tokens"):
         tokenizer.encode(prompts.get(role, [said(role, text)]), raw=role == "raw", limit=4000)
     assert tokenizer.inner.characters < 50_000
+
+
+@pytest.mark.parametrize("place", ["tools", "call", "thought"])
+def test_a_conversation_far_too_long_is_never_rendered(place, monkeypatch):
+    monkeypatch.setattr("blockdraft.text.tokenizer.render_whole", None)
+    many = {"enum": [0] * 10**5}
+    tools = [{"name": "f", "parameters": many}] * (place == "tools")
+    calls = [{"name": "f", "arguments": json.dumps(many)}] * (place == "call")
+    asked = said("user", "</think>" + "<" * 10**5 * (place == "thought"))
+    with pytest.raises(ContextLengthError, match="over 4000 tokens"):
+        make().encode(
+            [asked, said("assistant", "") | {"tool_calls": calls}], tools=tools, limit=4000
+        )
+
+
+@given(st.sets(st.text("<a|.", min_size=2, max_size=4), max_size=6), st.text("<a|.", max_size=12))
+def test_every_spelling_is_found(spellings, text):
+    starts = [n for n in range(len(text)) if text.startswith(tuple(spellings), n)]
+    assert [match.start() - 1 for match in _spellings(spellings).finditer(text)] == starts
 
 
 @pytest.mark.parametrize("piece", ["a ", "<|mask|>"])

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -48,6 +48,7 @@ _CONTENT: Json = {"application/json": {}, "text/event-stream": {}}
 _ANSWERS = _FAULTS | {200: {"content": _CONTENT}}
 _UNLISTED: dict[str, Any] = {"include_in_schema": False}
 _NAMES_LOGGED = 12
+_LARGE_BODY = 1 << 18  # Bytes.
 
 
 def create_app(
@@ -87,7 +88,9 @@ def create_app(
         app.add_exception_handler(kind, _refuse)
 
     async def answer(request: Request, body: Body) -> Response:
-        return await _run(request, body, lambda: Exchange(body, planner, worker))
+        # A large body can take seconds to tokenise, and a few would take every thread.
+        async with counting if len(await request.body()) > _LARGE_BODY else nullcontext():
+            return await _run(request, body, lambda: Exchange(body, planner, worker))
 
     async def count(request: Request, body: Fields, work: Callable[[], Json]) -> Response:
         async with counting:  # No queue bounds these, and tokenising takes much memory.

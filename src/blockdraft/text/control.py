@@ -7,8 +7,9 @@ tokens, so the spelling is cut up like any other text.
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import tokenizers
@@ -68,11 +69,19 @@ class ControlTokens:
 
 def _spellings(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the place after the first character of each, also where they overlap."""
-    rests: dict[str, list[str]] = {}
-    for text in texts:
-        rests.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
-    places = [f"(?<={first})(?={'|'.join(rest)})" for first, rest in rests.items()]
+    places = [f"(?<={first})(?={rest})" for first, rest in _branches(texts)]
     return re.compile("|".join(places) or "(?!)")
+
+
+def _branches(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Patterns for each first character and what may follow it.
+
+    A flat list of hundreds of tokens would take seconds on a long text, and hold up all threads.
+    """
+    for first, group in groupby(sorted(texts), lambda text: text[0]):
+        rests = [text[1:] for text in group]
+        rest = "" if "" in rests else "|".join(map("".join, _branches(rests)))
+        yield re.escape(first), f"(?:{rest})" if len(rests) > 1 else rest
 
 
 def _before_normalising(token: AddedToken) -> AddedToken:

@@ -15,7 +15,7 @@ from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.text.control import BREAK, ControlTokens
 from blockdraft.text.fitting import render_whole
 from blockdraft.text.infill import infill_prompt
-from blockdraft.text.length import refuse_if_far_too_long
+from blockdraft.text.length import refuse_if_far_too_long, refuse_long_conversation
 from blockdraft.text.messages import check_messages, standard_form
 from blockdraft.text.sources import SPACE, Parts
 from blockdraft.text.sources.folder import adopt, read_folder
@@ -179,12 +179,10 @@ class Tokenizer:
         continue_final: bool,
         limit: int | None,
     ) -> str:
-        texts = [(message.get("content") or "").strip() for message in given]
-        # A template may leave out earlier thoughts. All other text counts.
-        kept = [text for text in texts if "</think>" not in text and "channel|>" not in text]
-        refuse_if_far_too_long(self.inner, _unicode("\n".join(kept)), limit)
         try:
-            messages = [*map(self._control.escape_message, standard_form(given, template.source))]
+            messages = standard_form(given, template.source)
+            refuse_long_conversation(self.inner, messages, variables, limit)
+            messages = [*map(self._control.escape_message, messages)]
             variables = self._control.escape(variables)
         except RecursionError as error:
             raise BlockdraftError("a message or a tool is nested too deeply; flatten it") from error
