@@ -77,14 +77,16 @@ def test_a_full_queue_answers_429_and_health_reports_the_stall(model):
         assert fetch(port, "/health")[0] == 200
 
 
-def test_answers_wait_for_cache_memory_and_an_impossible_one_is_refused(model):
+def test_answers_wait_for_cache_memory_and_end_where_it_does(model):
     with gated(model, cache_bytes=450 * model.target.cache_bytes_per_token) as (gate, port):
-        assert "more cache" in fetch(port, PATH, BODY | {"max_tokens": 500})[1]
+        assert "context length is 450" in fetch(port, PATH, BODY | {"prompt": "x" * 450})[1]
         both = send(port, PATH, BODY | {"n": 2})
         assert gate.reached.wait(60)
         assert (metric(port, "running"), metric(port, "waiting")) == (1, 1)
         gate.opened.set()
         assert both.getresponse().status == 200
+        longest = json.loads(fetch(port, PATH, BODY | {"max_tokens": 32_000})[1])
+        assert longest["usage"]["total_tokens"] == 450
 
 
 @pytest.mark.parametrize(("fault", "status"), [(MemoryError(), 503), (RuntimeError(), 500)])
@@ -164,6 +166,20 @@ def test_a_long_list_leaves_room_for_other_requests(model):
         assert metric(port, "running") + metric(port, "waiting") <= 16
         gate.opened.set()
         assert len(json.load(long.getresponse())["choices"]) == 200
+
+
+def test_large_bodies_are_tokenised_one_at_a_time(model, monkeypatch):
+    together, encode = threading.Barrier(2), model.tokenizer.encode
+
+    def meet(prompt, **settings):
+        with pytest.raises(threading.BrokenBarrierError):
+            together.wait(0.3)
+        return encode(prompt, **settings)
+
+    monkeypatch.setattr(model.tokenizer, "encode", meet)
+    with gated(model) as (_, port):
+        both = [send(port, PATH, {"prompt": "x" * 300_000}) for _ in range(2)]
+        assert [each.getresponse().status for each in both] == [400, 400]
 
 
 ZEROS = [0] * 600_000

@@ -45,18 +45,8 @@ class Planner:
                 prompts[index] = self._encode(prompt, task.options)
         except ContextLengthError as error:
             raise ApiError.full_context(self.context) from error
-        longest = max(map(len, prompts))
-        if longest >= self.context:
+        if max(map(len, prompts)) >= self.context:
             raise ApiError.full_context(self.context)
-        if isinstance(task.max_tokens, int) and (
-            min(longest + task.max_tokens, self.model.target.max_positions) > self.context
-        ):
-            raise ApiError(
-                400,
-                f"the prompt and max_tokens need more cache than the server's {self.context} "
-                "tokens; lower them, or raise --cache-mb",
-                "max_tokens",
-            )
         return prompts
 
     def requests(self, task: Task, prompts: list[list[int]]) -> Iterator[Request]:
