@@ -9,14 +9,16 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+include(CheckCXXCompilerFlag)
 include_directories(csrc)
 
 # Contraction would let the compiler round one sum differently in different loops.
 set(EXACT_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_kernels NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/bindings/module.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp
-  csrc/runtime/experts.cpp csrc/runtime/recurrent.cpp csrc/sampling/screen.cpp)
+  csrc/bindings/module.cpp csrc/runtime/attention.cpp csrc/runtime/experts.cpp
+  csrc/runtime/pool.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp
+  csrc/sampling/cutoff.cpp csrc/sampling/screen.cpp)
 target_compile_options(_kernels PRIVATE ${EXACT_FLAGS})
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
@@ -33,7 +35,6 @@ add_kernels(PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2_FLAGS -mavx2 -mfma -mprfchw -mf16c)
   add_kernels(AVX2 ${AVX2_FLAGS})
-  include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavxvnni HAS_AVXVNNI)
   if(HAS_AVXVNNI)
     add_kernels(AVXVNNI ${AVX2_FLAGS} -mavxvnni)
@@ -43,6 +44,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(AVX512 ${AVX512_FLAGS} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(NEON -march=armv8.2-a+dotprod)
+  check_cxx_compiler_flag(-march=armv8.2-a+dotprod+i8mm HAS_I8MM)
+  if(HAS_I8MM)
+    add_kernels(I8MM -march=armv8.2-a+dotprod+i8mm)
+  endif()
 endif()
 
 install(TARGETS _kernels LIBRARY DESTINATION blockdraft)

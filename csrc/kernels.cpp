@@ -25,6 +25,8 @@ const Kernels kAvx512BwKernels = table("avx512bw");
 const Kernels kAvxVnniKernels = table("avxvnni");
 #elif defined(BLOCKDRAFT_AVX2)
 const Kernels kAvx2Kernels = table("avx2");
+#elif defined(BLOCKDRAFT_I8MM)
+const Kernels kI8mmKernels = table("i8mm");
 #elif defined(BLOCKDRAFT_NEON)
 const Kernels kNeonKernels = table("neon");
 #else

@@ -48,6 +48,9 @@ struct Matrix {
 
   BLOCKDRAFT_INLINE Element* operator[](Index row) const { return data + row * stride; }
   BLOCKDRAFT_INLINE Matrix from(Index row) const { return {(*this)[row], stride, width}; }
+  BLOCKDRAFT_INLINE bool operator==(const Matrix& other) const {
+    return data == other.data && stride == other.stride && width == other.width;
+  }
   BLOCKDRAFT_INLINE operator Matrix<const Element>() const { return {data, stride, width}; }
 };
 using Rows = Matrix<float>;
@@ -132,7 +135,7 @@ struct Convolution {
 // The blocks form a ring, so a layer with a window needs no more of them than that spans.
 struct Sequence {
   void* keys;              // [blocks, layers, kv_heads, head_dim, kCacheBlock]
-  void* values;            // [blocks, layers, kv_heads, kCacheBlock, padded head_dim]
+  void* values;            // [blocks, layers, kv_heads, strips, kCacheBlock, a strip's columns]
   const int32_t* parents;  // Each row's parent within the sequence, or -1.
   Index blocks, layers, start, first_row, rows;
   bool half;  // Whether keys and values are float16, rather than float32.
@@ -142,9 +145,11 @@ struct Heads {
   Rows qkv;  // [rows, (heads + 2 * kv_heads) * head_dim]
   Index heads, kv_heads, head_dim, layer;
 
-  BLOCKDRAFT_INLINE Index padded_dim() const { return round_up(head_dim, kCacheBlock); }
-  BLOCKDRAFT_INLINE Index scratch_floats(Index slots) const {
-    return kQueryBatch * (2 * padded_dim() + round_up(slots, kCacheBlock));
+  // A head's values lie in strips, each as wide as a block is long.
+  BLOCKDRAFT_INLINE Index strips() const { return ceil_div(head_dim, kCacheBlock); }
+  BLOCKDRAFT_INLINE Index padded_dim() const { return strips() * kCacheBlock; }
+  static BLOCKDRAFT_INLINE Index value_place(Index slot, Index column) {
+    return (column / kCacheBlock * kCacheBlock + slot) * kCacheBlock + column % kCacheBlock;
   }
   BLOCKDRAFT_INLINE Index tile(const Sequence& sequence, Index block, Index kv_head) const {
     return ((block % sequence.blocks * sequence.layers + layer) * kv_heads + kv_head) * kCacheBlock;
@@ -173,8 +178,24 @@ struct Attention : Heads {
   Index window;      // A query sees keys fewer than this many positions away; 0 for no limit.
   bool causal;       // A row sees its ancestors if set, and its whole sequence otherwise.
   float scale, cap;  // Of scores, as for a linear layer.
-  const float*
-      sinks;  // [heads], or null: a score that takes part in the softmax, and has no value.
+  // [heads], or null: a score that takes part in the softmax, and has no value.
+  const float* sinks;
+};
+
+// Attention takes these steps in turn. Each can be cut into parts that read nothing twice: by
+// blocks of keys, by queries, and by strips of values.
+enum class Step { kScores, kSoftmax, kValues };
+
+// Up to kQueryBatch queries, numbered row by row over the heads that share `kv_head`.
+struct QueryBatch {
+  const Sequence& sequence;
+  Index kv_head;
+  Range queries;
+  float* scores;  // Room for what one step leaves to the next.
+
+  static BLOCKDRAFT_INLINE Index score_floats(Index slots) {
+    return kQueryBatch * (round_up(slots, kCacheBlock) + kCacheBlock);
+  }
 };
 
 // The rows of a pass that belong to one sequence, for the layers that keep a state.
@@ -226,17 +247,18 @@ struct Kernels {
   // For each panel of outputs, the largest of estimate + spread * reach.
   void (*ceilings)(const float* estimates, const float* spreads, float reach, Index panels,
                    float* out);
-  void (*norm)(const Norm&, Range rows);
+  void (*norm)(const Norm&, Index row);
   void (*gate)(const Gating&, Index row);
   void (*convolve)(const Convolution&, const Sequence&, Index row);
   void (*rotate)(const Rotation&, const Sequence&, Index kv_head, Range rows);
-  // Queries are numbered row by row, over the heads that share `kv_head`.
-  void (*attend)(const Attention&, const Sequence&, Index kv_head, Range queries, float* scratch);
+  // `scratch` holds kQueryBatch padded heads.
+  void (*attend)(const Attention&, const QueryBatch&, Step, Index part, Index parts,
+                 float* scratch);
   void (*filter)(const Filter&, const Recurrence&, Range channels);
   void (*delta)(const Delta&, const Recurrence&, Index head, float* scratch);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels,
-    kAvx512Kernels, kNeonKernels;
+    kAvx512Kernels, kNeonKernels, kI8mmKernels;
 
 }  // namespace blockdraft

@@ -20,8 +20,8 @@ from benchmarks.paper.eagle import EagleStudent
 from benchmarks.paper.experiment import Experiment
 from benchmarks.paper.replay import HELD_OUT_EVERY
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
-from blockdraft.backends.native.runtime import default_threads
 from blockdraft.files import read_json, write_json
+from blockdraft.system import default_threads
 from blockdraft.training.hardware import workers
 from blockdraft.training.recipe import Recipe
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from benchmarks.paper.experiment import Experiment
 from benchmarks.paper.replay import FreeRows, replayed_tau
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
-from blockdraft.backends.native.runtime import default_threads
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.system import default_threads
 from blockdraft.training.hardware import workers
 from blockdraft.training.recipe import Recipe
 

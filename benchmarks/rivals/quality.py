@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
-from blockdraft.backends.native.runtime import default_threads
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
+from blockdraft.system import default_threads
 from blockdraft.text.prompts.reader import read_prompts
 
 PIECE, CHUNK = 512, 128

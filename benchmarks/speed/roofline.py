@@ -1,6 +1,6 @@
 """The native passes beside this machine's bandwidth, and two instances at once.
 
-python -m benchmarks.speed.roofline [MODEL...] [--quantize int8]
+python -m benchmarks.speed.roofline [MODEL...] [--quantize int8] [--balance]
 """
 
 import argparse
@@ -8,15 +8,17 @@ import json
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
-from blockdraft.backends.native.runtime import default_threads
 from blockdraft.evaluation.bench.rows import pass_seconds
+from blockdraft.system import default_threads
 
 CONTEXT, ROWS = 200, (1, 2, 3, 4, 5, 6, 8)
+THREADS = (8, 16, 64)
 
 
 def fastest(work, repeats=5):
@@ -35,6 +37,22 @@ def peak_bytes():
         return sum(x.nbytes for x in arrays) / fastest(lambda: list(pool.map(np.max, arrays)))
 
 
+def print_balance(target):
+    """Each phase's work as a share of what the threads could do while the largest share is done."""
+    cache = target.new_cache(0)
+    print("| Context | Rows | Phase |", " | ".join(f"{x} threads" for x in THREADS), "|")
+    print("|---" * (3 + len(THREADS)) + "|")
+    for cache.length, rows in ((CONTEXT, 1), (CONTEXT, 8), (4000, 1)):
+        worst = defaultdict(dict)
+        for threads in THREADS:
+            for name, units, shares in target.plan(cache, rows, threads):
+                balance = units / threads / -(-units // shares)
+                worst[name][threads] = min(balance, worst[name].get(threads, 1))
+        for name, balances in worst.items():
+            cells = (f"{balances[x]:.0%}" if x in balances else "" for x in THREADS)
+            print(f"| {cache.length} | {rows} | {name} |", " | ".join(cells), "|")
+
+
 def speeds(instances):
     command = [sys.executable, "-m", "blockdraft", "generate", "--json", "--max-tokens", "400"]
     command.append("Explain in detail how a bicycle works.")
@@ -49,6 +67,7 @@ def main():
     parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL])
     parser.add_argument("--quantize")
     parser.add_argument("--instances", action="store_true", help="also run two at once")
+    parser.add_argument("--balance", action="store_true", help="also share out each phase")
     options = parser.parse_args()
     for name in options.models:
         target = Model.load(name, Placement("native", quantize=options.quantize)).target
@@ -63,6 +82,8 @@ def main():
             ", ".join(f"{rows} rows {seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:]),
             flush=True,
         )
+        if options.balance:
+            print_balance(target)
     if options.instances:
         (alone,) = speeds(1)
         print("two instances:", ", ".join(f"{x / alone:.0%}" for x in speeds(2)), "of one alone")

@@ -10,6 +10,8 @@
 
 #include "runtime/processor.h"
 #include "runtime/program.h"
+#include "sampling/cutoff.h"
+#include "sampling/grams.h"
 #include "sampling/gumbel.h"
 #include "sampling/screen.h"
 #include "sampling/shortlist.h"
@@ -42,12 +44,24 @@ std::vector<std::string_view> stored_formats(const Kernels& kernels) {
   return names;
 }
 
-int64_t gumbel_argmax(Vector logits, double temperature, float cutoff, uint64_t seed,
-                      uint64_t position) {
-  if (logits.size() == 0 || !(temperature > 0)) {
-    throw nb::value_error("sampling needs logits and a positive temperature");
-  }
-  return Gumbel(seed, position).argmax(logits.data(), logits.size(), temperature, cutoff);
+int64_t sample(Vector logits, Index best, double temperature, Index top_k, double top_p,
+               float least, uint64_t seed, uint64_t position) {
+  const Index size = extent(logits, 0);
+  require(best >= 0 && best < size && std::isfinite(logits(best)) && temperature > 0,
+          "sampling needs a finite highest logit and a positive temperature");
+  const float lowest = cutoff(logits.data(), size, logits(best), temperature, top_k, top_p);
+  return Gumbel(seed, position)
+      .argmax(logits.data(), size, best, temperature, std::max(lowest, least));
+}
+
+// A page goes to the memory nearest to the thread that first writes to it.
+void touch(Pool& pool, PackedMatrix::Panels panels) {
+  constexpr Index kPage = 4096;
+  const Index bytes = extent(panels, 1);
+  const nb::gil_scoped_release release;
+  pool.run({{extent(panels, 0), 1}}, [&](Index, Range own, Index) {
+    for (Index i = own.begin * bytes; i < own.end * bytes; i += kPage) panels.data()[i] = 0;
+  });
 }
 
 void add_gumbel(Scores scores, Ids tokens, uint64_t seed, uint64_t position) {
@@ -106,8 +120,9 @@ NB_MODULE(_kernels, m) {
   nb::set_leak_warnings(false);  // Python need not free a model that is alive at exit.
   m.attr("CACHE_BLOCK") = kCacheBlock;
   m.def("supported_kernels", supported_kernels, nb::rv_policy::reference);
-  m.def("gumbel_argmax", gumbel_argmax, "logits"_a, "temperature"_a, "cutoff"_a, "seed"_a,
-        "position"_a);
+  m.def("keep_rows", keep_rows, array("keys"), array("values"), "start"_a, "path"_a);
+  m.def("sample", sample, "logits"_a, "best"_a, "temperature"_a, "top_k"_a, "top_p"_a, "least"_a,
+        "seed"_a, "position"_a);
   m.def("add_gumbel", add_gumbel, array("scores"), "tokens"_a, "seed"_a, "position"_a);
   m.def("find_largest", find_largest, "values"_a, array("places"));
   m.def("rescore", rescore, array("scores"), array("table"), "places"_a, "query"_a);
@@ -145,7 +160,15 @@ NB_MODULE(_kernels, m) {
       .def(nb::init<const PackedMatrix&, const PackedMatrix&>(), "exact"_a, "coarse"_a)
       .def("argmax", &Screen::argmax, array("x"), array("estimates"));
 
-  nb::class_<Pool>(m, "Pool").def(nb::init<Index>(), "threads"_a);
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<Index>(), "threads"_a)
+      .def("touch", touch, array("panels"));
+
+  nb::class_<Grams>(m, "Grams")
+      .def(nb::init<std::vector<Index>>(), "orders"_a)
+      .def("extend", &Grams::extend, "tokens"_a)
+      .def("has", &Grams::has, "gram"_a)
+      .def("followers", &Grams::followers, "suffix"_a);
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<const Kernels&, std::shared_ptr<Pool>>(), "kernels"_a, "pool"_a)
@@ -171,5 +194,6 @@ NB_MODULE(_kernels, m) {
            "epilogue"_a, nb::kw_only(), "inner"_a, "chosen"_a, "renormalise"_a,
            array("scales").none())
       .def_prop_ro("state_floats", &Program::state_floats)
-      .def("run", &Program::run, "rows"_a, array("segments"));
+      .def("plan", &Program::plan, "rows"_a, array("sequences"), "threads"_a)
+      .def("run", &Program::run, "rows"_a, array("sequences"));
 }

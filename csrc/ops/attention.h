@@ -62,77 +62,108 @@ float exponentiate(const Attention& op, const Sequence& sequence, Index row, Ran
 }
 
 template <class Line>
-void attend_batch(const Attention& op, const Sequence& sequence, Index kv_head, Range queries,
-                  float* scratch) {
+class Attender {
+ public:
+  Attender(const Attention& op, const QueryBatch& batch)
+      : op_(op),
+        batch_(batch),
+        sequence_(batch.sequence),
+        group_(op.heads / op.kv_heads),
+        count_(batch.queries.size()),
+        used_(sequence_.start + (op.causal ? row_of(count_ - 1) + 1 : sequence_.rows)),
+        blocks_{op.window ? max(0, sequence_.start - op.window + 1) / kCacheBlock : 0,
+                ceil_div(used_, kCacheBlock)},
+        // A row's weights are followed by their sum.
+        scores_{batch.scores, (blocks_.end + 1) * kCacheBlock, blocks_.end * kCacheBlock} {}
+
+  void run(Step step, Index part, Index parts, float* scratch) const {
+    const Rows own{scratch, op_.padded_dim(), op_.head_dim};
+    if (step == Step::kScores) score(blocks_.part(part, parts), own);
+    if (step == Step::kSoftmax) weigh(Range{0, count_}.part(part, parts));
+    if (step == Step::kValues) mix(Range{0, op_.strips()}.part(part, parts), own);
+  }
+
+ private:
   using Element = typename Line::Element;
-  const Index group = op.heads / op.kv_heads, count = queries.size();
-  const Index dim = op.head_dim, padded = op.padded_dim();
-  const Index used = sequence.start + (op.causal ? (queries.end - 1) / group + 1 : sequence.rows);
-  const Index oldest = op.window ? max(0, sequence.start - op.window + 1) : 0;
-  const Range blocks{oldest / kCacheBlock, ceil_div(used, kCacheBlock)};
-  const Range slots{blocks.begin * kCacheBlock, blocks.end * kCacheBlock};
-  const Rows q{scratch, padded, dim}, mixed{q[count], padded, dim};
-  const Rows scores{mixed[count], slots.end, slots.end};
-  const auto row_of = [&](Index i) { return (queries.begin + i) / group; };
-  const auto head_of = [&](Index i) { return kv_head * group + (queries.begin + i) % group; };
-  const auto head_in = [&](Rows rows, Index i) {
-    return rows[sequence.first_row + row_of(i)] + head_of(i) * dim;
-  };
-  const auto address = [](const Element* data) { return reinterpret_cast<uintptr_t>(data); };
+  using Product = Floating<Line, kCacheBlock>;
 
-  for (Index i = 0; i < count; ++i) {
-    const float* query = head_in(op.qkv, i);
-    for (Index d = 0; d < dim; ++d) q[i][d] = query[d] * op.scale;
-    __builtin_memset(mixed[i], 0, padded * sizeof(float));
-    __builtin_memset(scores[i] + slots.begin, 0, slots.size() * sizeof(float));
-  }
-  for (Index block = blocks.begin; block < blocks.end; ++block) {
-    const Element* keys = op.keys<Element>(sequence, block, kv_head);
-    const Element* next = block + 1 < blocks.end
-                              ? op.keys<Element>(sequence, block + 1, kv_head)
-                              : op.values<Element>(sequence, blocks.begin, kv_head);
-    for (Index c = 0; c < kCacheBlock && block * kCacheBlock + c < used; c += kPanel) {
-      const Rows sums{scores.data + block * kCacheBlock + c, scores.stride, kPanel};
-      multiply_panel<Floating<Line, kCacheBlock>>(q, count, keys + c, 0, sums,
-                                                  address(next + c * dim));
+  void score(Range blocks, Rows queries) const {
+    const Index dim = op_.head_dim;
+    for (Index i = 0; i < count_; ++i) {
+      const float* query = head_in(op_.qkv, i);
+      for (Index d = 0; d < dim; ++d) queries[i][d] = query[d] * op_.scale;
+      __builtin_memset(scores_[i] + blocks.begin * kCacheBlock, 0,
+                       blocks.size() * kCacheBlock * sizeof(float));
+    }
+    for (Index block = blocks.begin; block < blocks.end; ++block) {
+      const Element* next = block + 1 < blocks.end ? keys(block + 1) : values(blocks_.begin);
+      for (Index c = 0; c < kCacheBlock && block * kCacheBlock + c < used_; c += kPanel) {
+        const Rows sums{scores_.data + block * kCacheBlock + c, scores_.stride, kPanel};
+        multiply_panel<Product>(queries, count_, keys(block) + c, sums, address(next + c * dim));
+      }
     }
   }
 
-  float totals[kQueryBatch];
-  for (Index i = 0; i < count; ++i) {
-    for (Index s = slots.begin; op.cap && s < slots.end; s += kLanes) {
-      store(scores[i] + s, soft_cap(load(scores[i] + s), op.cap));
-    }
-    mask_scores(op, sequence, row_of(i), slots, scores[i]);
-    const float sink = op.sinks ? op.sinks[head_of(i)] : -kInfinity;
-    totals[i] = exponentiate(op, sequence, row_of(i), slots, sink, scores[i]);
-  }
-
-  for (Index block = blocks.begin; block < blocks.end; ++block) {
-    const Element* values = op.values<Element>(sequence, block, kv_head);
-    const Element* next = op.values<Element>(sequence, min(block + 1, blocks.end - 1), kv_head);
-    const Index first = block * kCacheBlock;
-    const Rows weights{scores.data + first, scores.stride, min(kCacheBlock, used - first)};
-    for (Index c = 0; c < dim; c += kPanel) {
-      const Rows sums{mixed.data + c, padded, kPanel};
-      multiply_panel<Floating<Line, 0>>(weights, count, values + c, padded, sums,
-                                        address(next + c * kCacheBlock));
+  void weigh(Range queries) const {
+    const Range slots{blocks_.begin * kCacheBlock, scores_.width};
+    for (Index i = queries.begin; i < queries.end; ++i) {
+      float* scores = scores_[i];
+      for (Index s = slots.begin; op_.cap && s < slots.end; s += kLanes) {
+        store(scores + s, soft_cap(load(scores + s), op_.cap));
+      }
+      mask_scores(op_, sequence_, row_of(i), slots, scores);
+      const float sink = op_.sinks ? op_.sinks[head_of(i)] : -kInfinity;
+      scores[slots.end] = exponentiate(op_, sequence_, row_of(i), slots, sink, scores);
     }
   }
-  for (Index i = 0; i < count; ++i) {
-    float* out = head_in(op.out, i);
-    const float share = 1.f / totals[i];
-    for (Index d = 0; d < dim; ++d) out[d] = mixed[i][d] * share;
-  }
-}
 
-void attend(const Attention& op, const Sequence& sequence, Index kv_head, Range queries,
+  void mix(Range strips, Rows mixed) const {
+    const Range columns{strips.begin * kCacheBlock, min(strips.end * kCacheBlock, op_.head_dim)};
+    __builtin_memset(mixed.data, 0, count_ * mixed.stride * sizeof(float));
+    for (Index block = blocks_.begin; block < blocks_.end; ++block) {
+      const Element *own = values(block), *next = values(min(block + 1, blocks_.end - 1));
+      const Index first = block * kCacheBlock;
+      const Rows weights{scores_.data + first, scores_.stride, min(kCacheBlock, used_ - first)};
+      for (Index c = columns.begin; c < columns.end; c += kPanel) {
+        multiply_panel<Product>(weights, count_, own + Heads::value_place(0, c),
+                                {mixed.data + c, mixed.stride, kPanel},
+                                address(next + c * kCacheBlock));
+      }
+    }
+    for (Index i = 0; i < count_; ++i) {
+      float* out = head_in(op_.out, i);
+      const float share = 1.f / scores_[i][scores_.width];
+      for (Index c = columns.begin; c < columns.end; ++c) out[c] = mixed[i][c] * share;
+    }
+  }
+
+  Index row_of(Index i) const { return (batch_.queries.begin + i) / group_; }
+  Index head_of(Index i) const {
+    return batch_.kv_head * group_ + (batch_.queries.begin + i) % group_;
+  }
+  float* head_in(Rows rows, Index i) const {
+    return rows[sequence_.first_row + row_of(i)] + head_of(i) * op_.head_dim;
+  }
+  const Element* keys(Index block) const {
+    return op_.keys<Element>(sequence_, block, batch_.kv_head);
+  }
+  const Element* values(Index block) const {
+    return op_.values<Element>(sequence_, block, batch_.kv_head);
+  }
+  static uintptr_t address(const Element* data) { return reinterpret_cast<uintptr_t>(data); }
+
+  const Attention& op_;
+  const QueryBatch& batch_;
+  const Sequence& sequence_;
+  const Index group_, count_, used_;
+  const Range blocks_;
+  const Rows scores_;
+};
+
+void attend(const Attention& op, const QueryBatch& batch, Step step, Index part, Index parts,
             float* scratch) {
-  const auto run = sequence.half ? attend_batch<Float16> : attend_batch<Float32>;
-  const Index batches = ceil_div(queries.size(), kQueryBatch);
-  for (Index batch = 0; batch < batches; ++batch) {
-    run(op, sequence, kv_head, queries.part(batch, batches), scratch);
-  }
+  if (batch.sequence.half) return Attender<Float16>(op, batch).run(step, part, parts, scratch);
+  Attender<Float32>(op, batch).run(step, part, parts, scratch);
 }
 
 }  // namespace

@@ -19,12 +19,10 @@ void normalise(const float* x, const float* weight, float eps, Index width, floa
   for (i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i] + (kAdds ? out[i] : -0.f);
 }
 
-void norm(const Norm& op, Range rows) {
+void norm(const Norm& op, Index row) {
   const auto run = op.epilogue == Epilogue::kAdd ? normalise<true> : normalise<false>;
-  for (Index row = rows.begin; row < rows.end; ++row) {
-    for (Index first = 0; first < op.x.width; first += op.size) {
-      run(op.x[row] + first, op.weight, op.eps, op.size, op.out[row] + first);
-    }
+  for (Index first = 0; first < op.x.width; first += op.size) {
+    run(op.x[row] + first, op.weight, op.eps, op.size, op.out[row] + first);
   }
 }
 
@@ -97,8 +95,10 @@ void cache_row(const Rotation& op, const Sequence& sequence, Index head, Index i
     key[0] = __builtin_nanf("");
   }
   scatter<Line>(key, dim, op.keys<Element>(sequence, block, head) + offset, kCacheBlock);
-  Element* values = op.values<Element>(sequence, block, head) + offset * op.padded_dim();
-  scatter<Line>(value, dim, values, 1);
+  Element* values = op.values<Element>(sequence, block, head);
+  for (Index c = 0; c < dim; c += kCacheBlock) {
+    scatter<Line>(value + c, min(kCacheBlock, dim - c), values + Heads::value_place(offset, c), 1);
+  }
 }
 
 void turn(const Rotation& op, Index row, Index head, const float* norm_weight) {

@@ -17,8 +17,8 @@ void multiply(Matrix<const char> inputs, Index rows, const char* panel, Index pa
                  inputs.width / kSize};
   // Several tiles read the panel again from the cache, and fetch the whole next one meanwhile.
   const Index lead = rows > Product::kMaxRows ? panel_bytes : kPrefetch;
-  multiply_panel<Product>(x, rows, reinterpret_cast<const typename Product::Element*>(panel), 0,
-                          sums, reinterpret_cast<uintptr_t>(panel) + lead);
+  multiply_panel<Product>(x, rows, reinterpret_cast<const typename Product::Element*>(panel), sums,
+                          reinterpret_cast<uintptr_t>(panel) + lead);
 }
 
 // Floats keep their precision, and are only transposed.

@@ -18,7 +18,7 @@ struct Quantized {
 
   // sums[r][c] += the product of x[r] and output c's weights, adding group by group.
   template <Index kRows>
-  static __attribute__((noinline)) void tile(Inputs x, const char* weights, Index, Rows sums,
+  static __attribute__((noinline)) void tile(Inputs x, const char* weights, Rows sums,
                                              Lookahead ahead) {
     // With byte-wide scales, a run is summed in units of their factor.
     const Index blocks_per_run = Layout::kFactored ? kRunBlocks : x.width;
@@ -58,28 +58,69 @@ struct Quantized {
   static constexpr bool kScalesHalves = Layout::kFactored && Sum::kInHalves;
   static constexpr float kScaleGain = kScalesHalves ? 256 : 1;
 
+  static constexpr Index kQuads = Layout::kGroup / 4;
+
+  // The weights of four inputs, for one side of the panel.
+  static BLOCKDRAFT_INLINE Words levels(const Block& block, Index quad, Index side) {
+    return Layout::levels(block.codes[quad / 4], quad % 4 + 4 * side);
+  }
+
+  template <Index kRows>
+  static BLOCKDRAFT_INLINE void add_quad(Inputs x, const Block& block, Index quad, Index first_row,
+                                         Words (&dots)[kRows][2]) {
+    const Words low = levels(block, quad, 0), high = levels(block, quad, 1);
+#pragma GCC unroll 16
+    for (Index r = first_row; r < kRows; ++r) {
+      const Words activations = Words{} + load<uint32_t>(x[r]->values + 4 * quad);
+      dots[r][0] = Sum::add(low, activations, dots[r][0]);
+      dots[r][1] = Sum::add(high, activations, dots[r][1]);
+      pin(dots[r][0], dots[r][1]);
+    }
+  }
+
+  // Adds a group to as many rows as can be taken two at a time, and returns their number.
+  template <Index kRows>
+  static BLOCKDRAFT_INLINE Index add_pairs([[maybe_unused]] Inputs x,
+                                           [[maybe_unused]] const Block& block,
+                                           [[maybe_unused]] Index group,
+                                           [[maybe_unused]] Words (&dots)[kRows][2]) {
+#if defined(BLOCKDRAFT_I8MM)
+#pragma GCC unroll 2
+    for (Index side = 0; side < 2; ++side) {
+#pragma GCC unroll 8
+      for (Index r = 1; r < kRows; r += 2) MatrixDot::transpose(dots[r - 1][side], dots[r][side]);
+#pragma GCC unroll 4
+      for (Index quad = group * kQuads; quad < (group + 1) * kQuads; quad += 2) {
+        const Words weights[2] = {levels(block, quad, side), levels(block, quad + 1, side)};
+#pragma GCC unroll 8
+        for (Index r = 1; r < kRows; r += 2) {
+          MatrixDot::add(weights, x[r - 1]->values + 4 * quad, x[r]->values + 4 * quad,
+                         dots[r - 1][side], dots[r][side]);
+        }
+      }
+#pragma GCC unroll 8
+      for (Index r = 1; r < kRows; r += 2) MatrixDot::transpose(dots[r - 1][side], dots[r][side]);
+    }
+    return kRows / 2 * 2;
+#else
+    return 0;
+#endif
+  }
+
   template <Index kRows>
   static BLOCKDRAFT_INLINE void add_group(Inputs x, const Block& block, Index group,
                                           const Floats* bias_factors, Floats (&totals)[kRows][2],
                                           Lookahead& ahead) {
-    constexpr Index kQuads = Layout::kGroup / 4;
     Words dots[kRows][2];
 #pragma GCC unroll 16
     for (Index r = 0; r < kRows; ++r) {
       dots[r][0] = dots[r][1] = Words{} + (Layout::kCentred ? x[r]->starts[group] : 0);
     }
+    const Index paired = add_pairs(x, block, group, dots);
 #pragma GCC unroll 8
     for (Index quad = group * kQuads; quad < (group + 1) * kQuads; ++quad) {
       ahead.request<kBytesPerRequest>(quad, kQuantBlock / 4);
-      const Words low = Layout::levels(block.codes[quad / 4], quad % 4);
-      const Words high = Layout::levels(block.codes[quad / 4], quad % 4 + 4);
-#pragma GCC unroll 16
-      for (Index r = 0; r < kRows; ++r) {
-        const Words activations = Words{} + load<uint32_t>(x[r]->values + 4 * quad);
-        dots[r][0] = Sum::add(low, activations, dots[r][0]);
-        dots[r][1] = Sum::add(high, activations, dots[r][1]);
-        pin(dots[r][0], dots[r][1]);
-      }
+      add_quad(x, block, quad, paired, dots);
     }
 
 #pragma GCC unroll 2

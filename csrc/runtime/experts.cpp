@@ -76,17 +76,18 @@ void Program::experts(Buffer x, Buffer logits, const std::vector<PackedMatrix>& 
   const Rows inputs = visits(0, from.width), gated = visits(1, inner),
              results = visits(2, to.width);
 
-  for_each_row(1, [=](Index row) { routes->choose(row, scores[row], renormalise, factors); });
-  operations_.push_back({[](const Pass&) { return Index{1}; }, 1,
-                         [=](const Pass& pass, Range, float*) { routes->group(pass.rows); }});
-  for_each_row(1, [=](Index row) {
+  for_each_row("choose experts", scores.width * chosen,
+               [=](Index row) { routes->choose(row, scores[row], renormalise, factors); });
+  operations_.push_back({"group rows", [](const Pass&) { return Phase{1, 1}; },
+                         [=](const Pass& pass, Range, Index) { routes->group(pass.rows); }});
+  for_each_row("copy", chosen * from.width, [=](Index row) {
     for (Index i = 0; i < chosen; ++i) {
       std::copy_n(from[row], from.width, inputs[routes->places[row * chosen + i]]);
     }
   });
   record_experts(routes, inputs, weights[1], &weights[0], gated, epilogue);
   record_experts(routes, gated, weights[2], nullptr, results, Epilogue::kStore);
-  for_each_row(1, [=](Index row) {
+  for_each_row("sum experts", chosen * to.width, [=](Index row) {
     float* sums = to[row];
     std::fill_n(sums, to.width, 0);
     for (Index visit = row * chosen; visit < (row + 1) * chosen; ++visit) {
@@ -112,8 +113,11 @@ void Program::record_experts(std::shared_ptr<Routes> routes, Rows x, const Packe
     return std::min(routes->count, pass.rows * routes->chosen);
   };
   operations_.push_back(
-      {[=](const Pass& pass) { return most(pass) * panels; }, panels_per_task(x.width),
-       [=, &kernels = kernels_](const Pass& pass, Range planned, float*) {
+      {"experts",
+       [=, smallest = panels_per_task(x.width)](const Pass& pass) {
+         return Phase{most(pass) * panels, smallest};
+       },
+       [=, &kernels = kernels_](const Pass& pass, Range planned, Index) {
          const Index used = routes->groups.size();
          const Range units{planned.begin * used / most(pass), planned.end * used / most(pass)};
          for (Index index = units.begin / panels; index * panels < units.end; ++index) {

@@ -1,14 +1,14 @@
 #include "runtime/pool.h"
 
-#include <unistd.h>
-
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <stdexcept>
 #include <thread>
+
+#include "runtime/system.h"
 
 namespace blockdraft {
 namespace {
@@ -36,82 +36,121 @@ void spin_until(Condition ready) {
   }
 }
 
-}  // namespace
+// Two lines, because processors fetch them in pairs.
+struct alignas(2 * kCacheLine) Counter : std::atomic<Index> {
+  Counter(Index value = 0) : std::atomic<Index>(value) {}
+};
 
-class Pool::Crew {
+// One call's phases. A late worker may outlive the call, but then finds nothing left to take.
+class Job {
  public:
-  explicit Crew(Index threads) {
-    try {
-      for (Index thread = 1; thread < threads; ++thread) {
-        workers_.emplace_back([this, thread] { serve(thread); });
-      }
-    } catch (...) {
-      dismiss();
-      throw;
+  Job(const std::vector<Phase>& phases, const Pool::Task& task, Index threads)
+      : phases_(phases), task_(task), threads_(threads), taken_(threads) {
+    for (const Phase& phase : phases) {
+      starts_.push_back(starts_.back() + (phase.shares(threads) > 1 ? phase.units : 0));
     }
   }
 
-  ~Crew() { dismiss(); }
-
-  bool inherited() const { return process_ != getpid(); }
-
-  void run(const std::vector<Index>& tasks, const Task& task) {
-    const std::lock_guard one_job(job_mutex_);
-    task_ = &task;
-    starts_.assign(1, end_.load());
-    for (const Index count : tasks) starts_.push_back(starts_.back() + count);
-    {
-      const std::lock_guard lock(sleep_mutex_);
-      end_ = starts_.back();
+  // Announces the next phase that is worth sharing, having run those before it alone.
+  void open(Index phase, Index thread) {
+    for (; phase < end() && phases_[phase].shares(threads_) == 1; ++phase) {
+      if (phases_[phase].units) task_(phase, {0, phases_[phase].units}, thread);
     }
-    wake_.notify_all();
-    work(0);
-    spin_until([&] { return finished_ == starts_.back(); });
+    open_.store(phase, std::memory_order_release);
+  }
+
+  void work(Index thread) {
+    for (Index phase = -1;;) {
+      spin_until([&] { return open_ != phase; });
+      if ((phase = open_) == end()) return;
+      const Index shares = phases_[phase].shares(threads_);
+      for (Index i = 0; thread < shares && i < shares && open_ == phase; ++i) {
+        const Index done = drain(phase, (thread + i) % shares, shares, thread);
+        if (done && (finished_ += done) == starts_[phase + 1]) open(phase + 1, thread);
+      }
+    }
   }
 
  private:
-  bool wanted() const { return next_ < end_ || dismissed_; }
+  Index end() const { return phases_.size(); }
 
-  // Tickets only ever grow, so holding one proves that its job is still the current one.
-  void work(Index thread) {
-    for (int64_t ticket = next_; ticket < end_;) {
-      if (!next_.compare_exchange_weak(ticket, ticket + 1)) continue;
-      const auto start = std::upper_bound(starts_.begin(), starts_.end(), ticket) - 1;
-      spin_until([&] { return finished_ >= *start; });
-      (*task_)(start - starts_.begin(), ticket - *start, thread);
-      ++finished_;
-      ticket = next_;
+  // Runs what nobody has taken of a share, and returns how much that was.
+  Index drain(Index phase, Index share, Index shares, Index thread) {
+    const Index start = starts_[phase];
+    const Range units = Range{start, starts_[phase + 1]}.part(share, shares);
+    Index done = 0;
+    for (Index taken = taken_[share]; taken < units.end;) {
+      const Index first = std::max(taken, units.begin);
+      const Index count = phases_[phase].task(units.end - first);
+      if (!taken_[share].compare_exchange_weak(taken, first + count)) continue;
+      task_(phase, {first - start, first + count - start}, thread);
+      done += count;
+      taken = taken_[share];
     }
+    return done;
   }
 
-  void serve(Index thread) {
-    while (!dismissed_) {
-      work(thread);
-      const auto bedtime = Clock::now() + kLinger;
-      spin_until([&] { return wanted() || Clock::now() > bedtime; });
-      if (wanted()) continue;
-      std::unique_lock lock(sleep_mutex_);
-      wake_.wait(lock, [&] { return wanted(); });
-    }
+  const std::vector<Phase> phases_;
+  const Pool::Task& task_;
+  const Index threads_;
+  // Shared units are numbered through the whole job, so no counter is ever set back.
+  std::vector<Index> starts_{0};
+  std::vector<Counter> taken_;  // How far each share has been taken.
+  Counter finished_;            // A thread adds to it once for each share that it worked on.
+  Counter open_{-1};            // All that a waiting thread reads.
+};
+
+class alignas(2 * kCacheLine) Worker {
+ public:
+  explicit Worker(Index number) : thread_([this, number] { serve(number); }) {}
+
+  ~Worker() {
+    post(nullptr);
+    thread_.join();
   }
 
-  void dismiss() {
+  // No job dismisses it.
+  void post(std::shared_ptr<Job> job) {
     {
-      const std::lock_guard lock(sleep_mutex_);
-      dismissed_ = true;
+      const std::lock_guard lock(mutex_);
+      job_.swap(job);
+      posted_ = true;
     }
-    wake_.notify_all();
-    for (std::thread& worker : workers_) worker.join();
+    wake_.notify_one();
   }
 
-  const pid_t process_ = getpid();
-  const Task* task_ = nullptr;
-  std::vector<int64_t> starts_;  // The first ticket of each phase, then the end of the job.
-  alignas(64) std::atomic<int64_t> next_{0}, finished_{0}, end_{0};
-  alignas(64) std::atomic<bool> dismissed_{false};
-  std::mutex job_mutex_, sleep_mutex_;
+ private:
+  std::shared_ptr<Job> next_job() {
+    const auto bedtime = Clock::now() + kLinger;
+    spin_until([&] { return posted_ || Clock::now() > bedtime; });
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [&] { return posted_.exchange(false); });
+    return std::move(job_);
+  }
+
+  void serve(Index number) {
+    while (const auto job = next_job()) job->work(number);
+  }
+
+  std::mutex mutex_;
   std::condition_variable wake_;
-  std::vector<std::thread> workers_;
+  std::shared_ptr<Job> job_;
+  std::atomic<bool> posted_{false};
+  std::thread thread_;
+};
+
+}  // namespace
+
+struct Pool::Crew {
+  explicit Crew(Index threads) {
+    for (Index thread = 1; thread < threads; ++thread) workers.emplace_back(thread);
+  }
+
+  bool inherited() const { return process != process_id(); }
+
+  const Index process = process_id();
+  std::deque<Worker> workers;
+  std::mutex one_job;
 };
 
 Pool::Pool(Index threads) : threads_(threads) {
@@ -133,6 +172,13 @@ Pool::Crew& Pool::crew() {
   return *crew_;
 }
 
-void Pool::run(const std::vector<Index>& tasks, const Task& task) { crew().run(tasks, task); }
+void Pool::run(const std::vector<Phase>& phases, const Task& task) {
+  Crew& own = crew();
+  const std::lock_guard lock(own.one_job);
+  const auto job = std::make_shared<Job>(phases, task, threads_);
+  for (Worker& worker : own.workers) worker.post(job);
+  job->open(0, 0);
+  job->work(0);
+}
 
 }  // namespace blockdraft

@@ -1,6 +1,7 @@
 // The threads that run a pass.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -9,25 +10,37 @@
 
 namespace blockdraft {
 
-// Runs jobs made of phases, whose tasks may start once the phase before has finished.
+// Units of work that are independent of one another. Any range of them is a task.
+struct Phase {
+  Index units;
+  Index smallest;  // Fewer are not worth handing to another thread.
+
+  // Thread i owns the ith of so many equal shares.
+  Index shares(Index threads) const { return std::clamp<Index>(units / smallest, 1, threads); }
+  // The units to take next from a share. What stays behind lets others relieve a slow core.
+  Index task(Index left) const { return left < 2 * smallest ? left : std::max(smallest, left / 3); }
+};
+
+// Runs phases, each once the one before has finished.
 //
-// Tasks are numbered through the whole job, and a free thread takes the next number. No
-// barrier counts threads, so one that is asleep or descheduled holds up only a task that it has
-// already taken. Workers spin within a job and briefly after it, then sleep.
+// A thread works through its own share, so it streams the same weights in every pass and writes to
+// no line that another is using. Then it helps with the other shares. No barrier counts threads, so
+// one that is asleep or descheduled holds up only a task that it has already taken. Workers spin
+// within a job and briefly after it, then sleep.
 class Pool {
  public:
-  using Task = std::function<void(Index phase, Index task, Index thread)>;
+  using Task = std::function<void(Index phase, Range units, Index thread)>;
 
   explicit Pool(Index threads);
   ~Pool();
 
   Index threads() const { return threads_; }
 
-  // `tasks` holds the number of tasks in each phase. The caller works as thread 0.
-  void run(const std::vector<Index>& tasks, const Task& task);
+  // The caller works as thread 0.
+  void run(const std::vector<Phase>& phases, const Task& task);
 
  private:
-  class Crew;
+  struct Crew;
   Crew& crew();
 
   Index threads_;

@@ -4,11 +4,10 @@
 #include <vector>
 
 #include "kernels.h"
+#include "runtime/system.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 namespace blockdraft {
@@ -36,12 +35,11 @@ inline std::vector<const Kernels*> supported_kernels() {
     supported.push_back(&kAvx2Kernels);
   }
 #endif
-#if defined(BLOCKDRAFT_HAS_NEON)
-#if defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&kNeonKernels);
-#elif defined(__APPLE__)
-  supported.push_back(&kNeonKernels);
+#if defined(BLOCKDRAFT_HAS_I8MM)
+  if (arm_features().dot && arm_features().i8mm) supported.push_back(&kI8mmKernels);
 #endif
+#if defined(BLOCKDRAFT_HAS_NEON)
+  if (arm_features().dot) supported.push_back(&kNeonKernels);
 #endif
   supported.push_back(&kPortableKernels);
   return supported;

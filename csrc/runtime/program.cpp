@@ -5,42 +5,17 @@
 namespace blockdraft {
 namespace {
 
-constexpr Index kRowsPerTask = 8;
-constexpr Index kActivationsPerTask = 1 << 12;
+// Less than this is done sooner than it is handed to another thread.
+constexpr Index kActivationsPerTask = 1 << 10;
 constexpr Index kWeightsPerTask = 1 << 16;
-constexpr Index kMostRounds = 5;
+constexpr Index kFloatsPerLine = kCacheLine / sizeof(float);
 
-// Threads take tasks in rounds. Each round has half of what is left, so a fast thread can relieve
-// a slow one, and nobody waits long for the last task.
-Range task_units(Index units, Index task, Index tasks, Index threads) {
-  if (tasks <= threads) return Range{0, units}.part(task, tasks);
-  const Index round = task / threads, last = tasks / threads - 1;
-  const Index end = round == last ? units : units - (units >> (round + 1));
-  return Range{units - (units >> round), end}.part(task % threads, threads);
-}
-
-Index count_tasks(Index units, Index smallest, Index threads) {
-  Index rounds = 1;
-  while (rounds < kMostRounds && units >> rounds >= smallest * threads) ++rounds;
-  return std::min(units, rounds * threads);
-}
-
-bool is_half(const CacheArray& array) {
-  constexpr nb::dlpack::dtype kHalf{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
-  require(array.dtype() == kHalf || array.dtype() == nb::dtype<float>(),
-          "a cache must be float32 or float16");
-  return array.dtype() == kHalf;
-}
-
-// Cuts a range of units where they pass from one sequence to the next, given the units in a
-// row, and visits each piece in the sequence's own numbering.
-template <class Visit>
-void for_each_sequence(const std::vector<Sequence>& sequences, Range units, Index per_row,
-                       Visit visit) {
-  for (const Sequence& sequence : sequences) {
-    const Range piece = units.within(sequence.first_row * per_row, sequence.rows * per_row);
-    if (piece.size() > 0) visit(sequence, piece);
-  }
+// A row for each thread, on lines of its own.
+Rows rows_in(std::vector<float>& memory, Index threads, Index width) {
+  const Index stride = round_up(width, kFloatsPerLine);
+  memory.resize(std::max<size_t>(memory.size(), threads * stride + kFloatsPerLine));
+  const Index misplaced = reinterpret_cast<uintptr_t>(memory.data()) % kCacheLine / sizeof(float);
+  return {memory.data() + kFloatsPerLine - misplaced, stride, width};
 }
 
 }  // namespace
@@ -63,22 +38,6 @@ const float* Program::bind(const std::optional<Vector>& vector, Index size) {
   return vector->data();
 }
 
-Heads Program::bind_heads(const Buffer& qkv, CachePlace place) {
-  const auto [cache, layer, kv_heads, head_dim] = place;
-  const Rows rows = bind(qkv);
-  require(head_dim > 0 && rows.width % head_dim == 0 && kv_heads > 0 &&
-              kv_heads <= rows.width / head_dim / 2,
-          "qkv does not hold whole heads");
-  require(cache >= 0 && layer >= 0, "the cache or the layer is negative");
-  const Heads heads{rows, rows.width / head_dim - 2 * kv_heads, kv_heads, head_dim, layer};
-  Heads& known = caches_.try_emplace(cache, CacheUse{heads}).first->second.heads;
-  require(known.kv_heads == kv_heads && known.head_dim == head_dim,
-          "all layers of a cache must have the same shape");
-  known.layer = std::max(known.layer, layer);
-  needs_sequences_ = true;
-  return heads;
-}
-
 Projection Program::bind(const PackedMatrix& matrix, Rows x, Inputs& known, Index copies) {
   require(&matrix.kernels == &kernels_, "the weights are packed for other kernels");
   require(matrix.inputs == x.width, "the weights do not match the input's width");
@@ -92,11 +51,32 @@ Projection Program::bind(const PackedMatrix& matrix, Rows x, Inputs& known, Inde
         quantized_.try_emplace({quantize, x.width, copies}, max_rows_ * copies * bytes);
     const Matrix<char> out{memory.first->second.data(), bytes, bytes};
     known[quantize] = out;
-    for_each_row(ceil_div(kActivationsPerTask, copies * x.width), [=](Index row) {
+    const bool follows = copies == 1 && !operations_.empty() && operations_.back().row_output == x;
+    for_each_row("quantise", copies * x.width, [=](Index row) {
       for (Index i = row * copies; i < (row + 1) * copies; ++i) quantize(x[i], x.width, out[i]);
     });
+    if (follows) join_last_two("norm and quantise");
   }
   return matrix.reading(known[quantize]);
+}
+
+void Program::for_each_row(const char* name, Index floats, std::function<void(Index row)> work) {
+  operations_.push_back(
+      {name,
+       [=](const Pass& pass) { return Phase{pass.rows, ceil_div(kActivationsPerTask, floats)}; },
+       [=](const Pass&, Range rows, Index) {
+         for (Index row = rows.begin; row < rows.end; ++row) work(row);
+       }});
+}
+
+// Both work row by row, so no thread need wait between them.
+void Program::join_last_two(const char* name) {
+  const Operation first = operations_.end()[-2], second = operations_.back();
+  operations_.pop_back();
+  operations_.back() = {name, first.phase, [=](const Pass& pass, Range rows, Index thread) {
+                          first.run(pass, rows, thread);
+                          second.run(pass, rows, thread);
+                        }};
 }
 
 Index Program::panels_per_task(Index width) const {
@@ -127,8 +107,9 @@ void Program::linear(Buffer x, const std::vector<PackedMatrix>& weights, Buffer 
   }
   require(outputs == to.width, "the weights are narrower than the output");
   // A unit is a panel, numbered through all the parts.
-  operations_.push_back({[=](const Pass&) { return panels; }, panels_per_task(from.width),
-                         [parts, &kernels = kernels_](const Pass& pass, Range units, float*) {
+  const Phase phase{panels, panels_per_task(from.width)};
+  operations_.push_back({gated ? "gated linear" : "linear", [=](const Pass&) { return phase; },
+                         [parts, &kernels = kernels_](const Pass& pass, Range units, Index) {
                            Index first = 0;
                            for (const Linear& part : parts) {
                              const Index count = ceil_div(part.out.width, kernels.panel);
@@ -146,9 +127,8 @@ void Program::norm(Buffer x, Vector weight, float eps, Buffer out, Epilogue epil
   const Norm op{bind(x), bind(out), bind(weight, size), size, eps, epilogue};
   require(epilogue <= Epilogue::kAdd, "a norm stores or adds");
   require(op.x.width == op.out.width, "input and output differ in width");
-  operations_.push_back(
-      {[](const Pass& pass) { return pass.rows; }, kRowsPerTask,
-       [op, kernel = kernels_.norm](const Pass&, Range rows, float*) { kernel(op, rows); }});
+  for_each_row("norm", op.x.width, [op, kernel = kernels_.norm](Index row) { kernel(op, row); });
+  operations_.back().row_output = op.out;
 }
 
 void Program::gate(Buffer x, Buffer gate, Buffer out, Activation activation, Epilogue epilogue) {
@@ -156,14 +136,13 @@ void Program::gate(Buffer x, Buffer gate, Buffer out, Activation activation, Epi
   require(epilogue <= Epilogue::kAdd, "a gate stores or adds");
   require(op.x.width == op.out.width && (op.gate.width == op.x.width || op.gate.width == 1),
           "input, gate and output differ in width");
-  for_each_row(ceil_div(kActivationsPerTask, op.x.width),
-               [op, kernel = kernels_.gate](Index row) { kernel(op, row); });
+  for_each_row("gate", op.x.width, [op, kernel = kernels_.gate](Index row) { kernel(op, row); });
 }
 
 void Program::copy(Buffer x, Buffer out) {
   const Rows from = bind(x), to = bind(out);
   require(from.width == to.width, "input and output differ in width");
-  for_each_row(kRowsPerTask, [=](Index row) { std::copy_n(from[row], from.width, to[row]); });
+  for_each_row("copy", from.width, [=](Index row) { std::copy_n(from[row], from.width, to[row]); });
 }
 
 void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer delta, Buffer out,
@@ -177,9 +156,10 @@ void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer de
       "delta does not hold whole groups for each tap");
   op.group = op.x.width / (op.delta.width / op.taps);
   arrays_.emplace_back(base);
+  const Index smallest = ceil_div(kActivationsPerTask, op.x.width);
   needs_sequences_ = true;
-  operations_.push_back({[](const Pass& pass) { return pass.rows; }, kRowsPerTask,
-                         [op, kernel = kernels_.convolve](const Pass& pass, Range rows, float*) {
+  operations_.push_back({"convolve", [=](const Pass& pass) { return Phase{pass.rows, smallest}; },
+                         [op, kernel = kernels_.convolve](const Pass& pass, Range rows, Index) {
                            for_each_sequence(pass.sequences[0], rows, 1,
                                              [&](const Sequence& sequence, Range piece) {
                                                for (Index row = piece.begin; row < piece.end; ++row)
@@ -188,63 +168,10 @@ void Program::convolve(Buffer x, Dense<const float, nb::ndim<2>> base, Buffer de
                          }});
 }
 
-void Program::rotate(Buffer qkv, CachePlace place, std::optional<Buffer> angles,
-                     std::optional<Buffer> query_scales, std::optional<Vector> q_norm,
-                     std::optional<Vector> k_norm, float eps, bool caches) {
-  const Heads heads = bind_heads(qkv, place);
-  const Index cache = std::get<0>(place), kv_heads = heads.kv_heads, dim = heads.head_dim;
-  const Rotation op{heads,
-                    angles ? bind(*angles) : Rows{},
-                    query_scales ? bind(*query_scales) : Rows{},
-                    bind(q_norm, dim),
-                    bind(k_norm, dim),
-                    eps,
-                    caches};
-  require(op.angles.width % 2 == 0 && op.angles.width <= dim, "the angles do not fit a head");
-  // A unit is one head over many rows. Neighbouring rows' keys share cache lines, for which
-  // threads would otherwise fight.
-  operations_.push_back(
-      {[=](const Pass& pass) { return kv_heads * ceil_div(pass.rows, kCacheBlock); }, 1,
-       [op, cache, kernel = kernels_.rotate](const Pass& pass, Range units, float*) {
-         const Index parts = ceil_div(pass.rows, kCacheBlock);
-         for (Index unit = units.begin; unit < units.end; ++unit) {
-           const Range rows = Range{0, pass.rows}.part(unit % parts, parts);
-           for_each_sequence(pass.sequences[cache], rows, 1,
-                             [&](const Sequence& sequence, Range piece) {
-                               kernel(op, sequence, unit / parts, piece);
-                             });
-         }
-       }});
-}
-
-void Program::attend(Buffer qkv, CachePlace place, Buffer out, Index window, bool causal,
-                     float scale, float cap, std::optional<Vector> sinks) {
-  const Heads heads = bind_heads(qkv, place);
-  const Attention op{heads, bind(out), window, causal, scale, cap, bind(sinks, heads.heads)};
-  require(op.out.width == op.heads * op.head_dim, "the output does not hold the query heads");
-  require(op.heads % op.kv_heads == 0, "query heads must be a multiple of key-value heads");
-  require(window >= 0 && window <= INT32_MAX, "the window is out of range");
-  const Index cache = std::get<0>(place);
-  caches_[cache].reach = std::max<Index>(caches_[cache].reach, window ? window : INT32_MAX);
-  // A unit is one query, numbered by sequence, then by key-value head, then by row.
-  operations_.push_back(
-      {[=](const Pass& pass) { return pass.rows * op.heads; }, kQueryBatch,
-       [op, cache, kernel = kernels_.attend](const Pass& pass, Range units, float* scratch) {
-         for_each_sequence(
-             pass.sequences[cache], units, op.heads, [&](const Sequence& sequence, Range piece) {
-               const Index per_head = sequence.rows * op.heads / op.kv_heads;
-               for (Index head = piece.begin / per_head; head * per_head < piece.end; ++head) {
-                 const Range queries{std::max<Index>(piece.begin - head * per_head, 0),
-                                     std::min(piece.end - head * per_head, per_head)};
-                 kernel(op, sequence, head, queries, scratch);
-               }
-             });
-       }});
-}
-
-Program::Pass Program::check(Index rows, const std::vector<SequenceArguments>& sequences) const {
+Program::Pass Program::check(Index rows, const std::vector<SequenceArguments>& sequences,
+                             Index threads) const {
   require(rows > 0 && rows <= max_rows_, "the pass has more rows than the buffers, or none");
-  Pass pass{rows, {}, {}};
+  Pass pass{rows, threads, {}, {}, {}, {}};
   pass.sequences.resize(caches_.empty() ? 1 : caches_.rbegin()->first + 1);
   Index first_row = 0;
   for (const auto& [caches, start, parents, state] : sequences) {
@@ -264,8 +191,8 @@ Program::Pass Program::check(Index rows, const std::vector<SequenceArguments>& s
                     extent(keys, 3) == shape.head_dim && extent(keys, 4) == kCacheBlock,
                 "the key cache has the wrong shape");
         require(extent(values, 0) == blocks && extent(values, 1) == layers &&
-                    extent(values, 2) == shape.kv_heads && extent(values, 3) == kCacheBlock &&
-                    extent(values, 4) == shape.padded_dim(),
+                    extent(values, 2) == shape.kv_heads &&
+                    extent(values, 3) == shape.padded_dim() && extent(values, 4) == kCacheBlock,
                 "the value cache has the wrong shape");
         require(blocks > 0 && std::min(start, reach) + count <= blocks * kCacheBlock,
                 "the cache is too short");
@@ -281,33 +208,43 @@ Program::Pass Program::check(Index rows, const std::vector<SequenceArguments>& s
   return pass;
 }
 
-void Program::run(Index rows, const std::vector<SequenceArguments>& sequences) {
-  const Pass pass = check(rows, sequences);
-  const nb::gil_scoped_release release;
-  const std::lock_guard one_pass(mutex_);
-
-  const Index threads = pool_->threads();
-  Index scratch = 0;
+void Program::make_room(Pass& pass) {
+  Index slots = 0, scratch = 0;
   for (const auto& [cache, use] : caches_) {
+    scratch = std::max(scratch, kQueryBatch * use.heads.padded_dim());
     for (const Sequence& sequence : pass.sequences[cache]) {
-      scratch = std::max(scratch, use.heads.scratch_floats(sequence.start + sequence.rows));
+      slots = std::max(slots, sequence.start + sequence.rows);
     }
   }
   for (const Recurrence& sequence : pass.recurrences) {
-    scratch =
-        std::max(scratch, round_up(Delta::scratch_floats(widest_key_, sequence), kStateStrip));
+    scratch = std::max(scratch, Delta::scratch_floats(widest_key_, sequence));
   }
-  scratch_.resize(std::max<size_t>(scratch_.size(), threads * scratch));
+  pass.scores = rows_in(scores_, pass.threads, QueryBatch::score_floats(slots));
+  pass.scratch = rows_in(scratch_, pass.threads, scratch);
+}
 
-  std::vector<Index> units, tasks;
-  for (const Operation& operation : operations_) {
-    units.push_back(operation.units(pass));
-    tasks.push_back(count_tasks(units.back(), operation.units_per_task, threads));
-  }
-  pool_->run(tasks, [&](Index phase, Index task, Index thread) {
-    const Range range = task_units(units[phase], task, tasks[phase], threads);
-    operations_[phase].run(pass, range, scratch_.data() + thread * scratch);
+void Program::run(Index rows, const std::vector<SequenceArguments>& sequences) {
+  Pass pass = check(rows, sequences, pool_->threads());
+  const nb::gil_scoped_release release;
+  const std::lock_guard one_pass(mutex_);
+  make_room(pass);
+  std::vector<Phase> phases;
+  for (const Operation& operation : operations_) phases.push_back(operation.phase(pass));
+  pool_->run(phases, [&](Index phase, Range units, Index thread) {
+    operations_[phase].run(pass, units, thread);
   });
+}
+
+std::vector<std::tuple<const char*, Index, Index>> Program::plan(
+    Index rows, const std::vector<SequenceArguments>& sequences, Index threads) const {
+  require(threads > 0, "a pass needs at least one thread");
+  const Pass pass = check(rows, sequences, threads);
+  std::vector<std::tuple<const char*, Index, Index>> phases;
+  for (const Operation& operation : operations_) {
+    const Phase phase = operation.phase(pass);
+    if (phase.units) phases.emplace_back(operation.name, phase.units, phase.shares(threads));
+  }
+  return phases;
 }
 
 }  // namespace blockdraft

@@ -11,12 +11,12 @@
 #include <vector>
 
 #include "bindings/matrix.h"
+#include "runtime/cache.h"
 #include "runtime/pool.h"
 
 namespace blockdraft {
 
 using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
-using CacheArray = Dense<nb::ndim<5>>;
 // The fields of a Recurrence: the state, the log, the accepted entries and the rows that are kept.
 using StateArguments =
     std::tuple<Dense<float, nb::ndim<1>>, Dense<float, nb::ndim<2>>, std::vector<int32_t>, Index>;
@@ -27,6 +27,17 @@ using SequenceArguments = std::tuple<std::vector<std::pair<CacheArray, CacheArra
 using CachePlace = std::tuple<Index, Index, Index, Index>;
 
 struct Routes;
+
+// Cuts a range of units where they pass from one sequence to the next, given the units in a
+// row, and visits each piece in the sequence's own numbering.
+template <class Visit>
+void for_each_sequence(const std::vector<Sequence>& sequences, Range units, Index per_row,
+                       Visit visit) {
+  for (const Sequence& sequence : sequences) {
+    const Range piece = units.within(sequence.first_row * per_row, sequence.rows * per_row);
+    if (piece.size() > 0) visit(sequence, piece);
+  }
+}
 
 // Every argument is checked here, before a kernel sees it. The program keeps its arrays alive.
 class Program {
@@ -60,23 +71,28 @@ class Program {
     return {recurrent_floats_.state_offset, recurrent_floats_.log_offset};
   }
   void run(Index rows, const std::vector<SequenceArguments>& sequences);
+  // For each phase of such a pass on `threads`: its name, its units and the shares that they make.
+  std::vector<std::tuple<const char*, Index, Index>> plan(
+      Index rows, const std::vector<SequenceArguments>& sequences, Index threads) const;
 
  private:
   struct Pass {
-    Index rows;
+    Index rows, threads;
     std::vector<std::vector<Sequence>> sequences;  // For each cache.
     std::vector<Recurrence> recurrences;
+    // A row for each thread. Where threads share a batch of queries, they share its `scores`.
+    Rows scores, scratch;
   };
   // What the operations ask of one cache.
   struct CacheUse {
     Heads heads;      // With the last layer used.
     Index reach = 0;  // The widest window.
   };
-  // An operation's work is a number of units, any range of which is a task.
   struct Operation {
-    std::function<Index(const Pass&)> units;
-    Index units_per_task;  // Fewer are not worth handing to another thread.
-    std::function<void(const Pass&, Range units, float* scratch)> run;
+    const char* name;
+    std::function<Phase(const Pass&)> phase;
+    std::function<void(const Pass&, Range units, Index thread)> run;
+    Rows row_output{};  // What it writes, if its units are that buffer's rows.
   };
 
   using Quantize = decltype(Format::quantize_inputs);
@@ -88,20 +104,19 @@ class Program {
   // Records the rounding of `x`, which has `copies` rows for each of the pass, unless it is
   // `known`.
   Projection bind(const PackedMatrix& matrix, Rows x, Inputs& known, Index copies = 1);
-  template <class Work>
-  void for_each_row(Index rows_per_task, Work work) {
-    operations_.push_back({[](const Pass& pass) { return pass.rows; }, rows_per_task,
-                           [=](const Pass&, Range rows, float*) {
-                             for (Index row = rows.begin; row < rows.end; ++row) work(row);
-                           }});
-  }
+  // `floats` is about how many the work reads in a row.
+  void for_each_row(const char* name, Index floats, std::function<void(Index row)> work);
+  void join_last_two(const char* name);
   Index panels_per_task(Index width) const;
+  void record_whole_batches(const Attention& op, Index cache);
+  void record_shared_batches(const Attention& op, Index cache, Step step, const char* name);
   void record_experts(std::shared_ptr<Routes> routes, Rows x, const PackedMatrix& weight,
                       const PackedMatrix* gate, Rows out, Epilogue epilogue);
   Stateful reserve_state(Index state_floats, Index log_floats);
   Recurrence check(const StateArguments& arguments, const std::vector<int32_t>& parents,
                    Index first_row) const;
-  Pass check(Index rows, const std::vector<SequenceArguments>& sequences) const;
+  Pass check(Index rows, const std::vector<SequenceArguments>& sequences, Index threads) const;
+  void make_room(Pass& pass);
 
   const Kernels& kernels_;
   std::shared_ptr<Pool> pool_;
@@ -115,7 +130,7 @@ class Program {
   // Layers of one shape take turns in these buffers, which suffice as `max_rows_` only ever falls.
   std::map<std::tuple<Quantize, Index, Index>, std::vector<char>> quantized_;
   std::map<std::tuple<int, Index, Index>, std::vector<float>> visits_;
-  std::vector<float> scratch_;
+  std::vector<float> scores_, scratch_;
   std::mutex mutex_;
 };
 

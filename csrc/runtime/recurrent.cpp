@@ -31,8 +31,8 @@ void Program::filter(Buffer x, Dense<const float, nb::ndim<2>> weights, std::opt
                   taps};
   arrays_.emplace_back(weights);
   operations_.push_back(
-      {[=](const Pass&) { return ceil_div(width, kChannelsPerUnit); }, 2,
-       [op, width, kernel = kernels_.filter](const Pass& pass, Range units, float*) {
+      {"filter", [=](const Pass&) { return Phase{ceil_div(width, kChannelsPerUnit), 1}; },
+       [op, width, kernel = kernels_.filter](const Pass& pass, Range units, Index) {
          const Range channels{units.begin * kChannelsPerUnit,
                               std::min(units.end * kChannelsPerUnit, width)};
          for (const Recurrence& sequence : pass.recurrences) kernel(op, sequence, channels);
@@ -62,10 +62,11 @@ void Program::delta(Buffer qkv, Buffer gates, Vector rates, Vector time_biases, 
   widest_key_ = std::max(widest_key_, op.key_dim);
   // A unit is one head of one sequence.
   operations_.push_back(
-      {[=](const Pass& pass) { return Index(pass.recurrences.size()) * heads; }, 1,
-       [op, kernel = kernels_.delta](const Pass& pass, Range units, float* scratch) {
+      {"delta net",
+       [=](const Pass& pass) { return Phase{Index(pass.recurrences.size()) * heads, 1}; },
+       [op, kernel = kernels_.delta](const Pass& pass, Range units, Index thread) {
          for (Index unit = units.begin; unit < units.end; ++unit) {
-           kernel(op, pass.recurrences[unit / op.heads], unit % op.heads, scratch);
+           kernel(op, pass.recurrences[unit / op.heads], unit % op.heads, pass.scratch[thread]);
          }
        }});
 }

@@ -1,21 +1,29 @@
 // Gumbel noise as a pure function of (seed, position, token), and sampling by its argmax.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
 namespace blockdraft {
 
+// SplitMix64's scrambling of a number.
+inline uint64_t split_mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
 class Gumbel {
  public:
-  Gumbel(uint64_t seed, uint64_t position) : key_(mix(mix(seed + kGolden) + position * kGolden)) {}
+  Gumbel(uint64_t seed, uint64_t position)
+      : key_(split_mix(split_mix(seed + kGolden) + position * kGolden)) {}
 
   double operator()(uint64_t token) const { return noise(bits(token)); }
 
   // The token that maximises logit / temperature + noise among logits of at least `cutoff`.
-  int64_t argmax(const float* logits, int64_t size, double temperature, float cutoff) const {
-    int64_t best = std::max_element(logits, logits + size) - logits;
+  // `best` has the highest logit.
+  int64_t argmax(const float* logits, int64_t size, int64_t best, double temperature,
+                 float cutoff) const {
     const double peak = logits[best], scale = 1 / temperature;
     double best_score = (*this)(best);
     for (int64_t token = 0; token < size; ++token) {
@@ -33,15 +41,9 @@ class Gumbel {
   }
 
  private:
-  // The constants of SplitMix64.
-  static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
-  static uint64_t mix(uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-  }
+  static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;  // SplitMix64's step.
 
-  uint64_t bits(uint64_t token) const { return mix(key_ + token * kGolden); }
+  uint64_t bits(uint64_t token) const { return split_mix(key_ + token * kGolden); }
 
   static double noise(uint64_t random) {
     const double uniform = ((random >> 12) + 0.5) * 0x1p-52;

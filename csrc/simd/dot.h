@@ -103,6 +103,24 @@ struct Dot {
   }
 };
 
+#if defined(BLOCKDRAFT_I8MM)
+// The sums of two rows, over two vectors of weights that hold consecutive inputs. The instruction
+// wants them transposed, with both rows of two outputs in each vector.
+struct MatrixDot {
+  static BLOCKDRAFT_INLINE void transpose(Words& upper, Words& lower) {
+    const uint64x2_t a = uint64x2_t(upper), b = uint64x2_t(lower);
+    upper = Words(vzip1q_u64(a, b)), lower = Words(vzip2q_u64(a, b));
+  }
+  static BLOCKDRAFT_INLINE void add(const Words (&weights)[2], const int8_t* upper_row,
+                                    const int8_t* lower_row, Words& upper, Words& lower) {
+    const int8x16_t rows = vcombine_s8(vld1_s8(upper_row), vld1_s8(lower_row));
+    const uint32x4_t a = uint32x4_t(weights[0]), b = uint32x4_t(weights[1]);
+    upper = Words(vmmlaq_s32(int32x4_t(upper), rows, int8x16_t(vzip1q_u32(a, b))));
+    lower = Words(vmmlaq_s32(int32x4_t(lower), rows, int8x16_t(vzip2q_u32(a, b))));
+  }
+};
+#endif
+
 // Replaces each byte, which is below 16, with that entry of `table`.
 BLOCKDRAFT_INLINE Words look_up(const uint8_t* table, Words indices) {
 #if defined(BLOCKDRAFT_512_BITS)

@@ -13,11 +13,13 @@
 #include <arm_neon.h>
 #endif
 
-// The two builds of each width differ only in whether they have VNNI's dot product.
+// The two builds of each kind differ only in their instructions for products of bytes.
 #if defined(BLOCKDRAFT_AVX512) || defined(BLOCKDRAFT_AVX512BW)
 #define BLOCKDRAFT_512_BITS
 #elif defined(BLOCKDRAFT_AVXVNNI) || defined(BLOCKDRAFT_AVX2)
 #define BLOCKDRAFT_256_BITS
+#elif defined(BLOCKDRAFT_I8MM)
+#define BLOCKDRAFT_NEON
 #endif
 
 namespace blockdraft {

@@ -61,7 +61,7 @@ struct Bfloat16 {
   }
 };
 
-// A product in floating point. A nonzero kStride fixes the distance between lines.
+// A product in floating point. Lines of weights are kStride elements apart.
 template <class Line, Index kStride = kPanel>
 struct Floating {
   using Element = typename Line::Element;
@@ -71,9 +71,8 @@ struct Floating {
   // sums[r][c] += sum over k of x[r][k] * weights[k][c], adding in order of k.
   // The row loops must unroll fully, or the accumulators spill and speed falls threefold.
   template <Index kRows>
-  static __attribute__((noinline)) void tile(Inputs x, const Element* weights, Index stride,
-                                             Rows sums, Lookahead ahead) {
-    if (kStride) stride = kStride;
+  static __attribute__((noinline)) void tile(Inputs x, const Element* weights, Rows sums,
+                                             Lookahead ahead) {
     Floats low[kRows], high[kRows];
 #pragma GCC unroll 16
     for (Index r = 0; r < kRows; ++r) {
@@ -82,7 +81,7 @@ struct Floating {
     }
     const auto add_line = [&](Index k) __attribute__((always_inline)) {
       Floats weight_low, weight_high;
-      Line::read(weights + k * stride, weight_low, weight_high);
+      Line::read(weights + k * kStride, weight_low, weight_high);
 #pragma GCC unroll 16
       for (Index r = 0; r < kRows; ++r) {
         const Floats activation = splat(x[r][k]);
@@ -123,18 +122,17 @@ BLOCKDRAFT_INLINE void dispatch_tile(Index rows, Arguments... arguments) {
 // busy throughout.
 template <class Product>
 BLOCKDRAFT_INLINE void multiply_panel(typename Product::Inputs x, Index rows,
-                                      const typename Product::Element* weights, Index stride,
-                                      Rows sums, uintptr_t next) {
+                                      const typename Product::Element* weights, Rows sums,
+                                      uintptr_t next) {
   if (rows <= Product::kMaxRows) {  // The usual case needs none of the divisions below.
     const Lookahead ahead{next, Product::kBytesPerRequest};
-    return dispatch_tile<Product>(rows, x, weights, stride, sums, ahead);
+    return dispatch_tile<Product>(rows, x, weights, sums, ahead);
   }
   const int tiles = ceil_div(rows, Product::kMaxRows);
   Lookahead ahead{next, ceil_div(Product::kBytesPerRequest, tiles)};
   for (int tile = 0; tile < tiles; ++tile) {
     const Range part = Range{0, rows}.part(tile, tiles);
-    dispatch_tile<Product>(part.size(), x.from(part.begin), weights, stride, sums.from(part.begin),
-                           ahead);
+    dispatch_tile<Product>(part.size(), x.from(part.begin), weights, sums.from(part.begin), ahead);
     ahead.address += ahead.step * Product::requests(x.width);
   }
 }

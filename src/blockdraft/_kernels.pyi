@@ -36,13 +36,26 @@ class PackedMatrix:
 def supported_kernels() -> list[Kernels]:
     """The builds that this processor can run, fastest first."""
 
-def gumbel_argmax(
-    logits: Floats, temperature: float, cutoff: float, seed: int, position: int
+def keep_rows(keys: Array, values: Array, start: int, path: Sequence[int]) -> None:
+    """Move these rows, of those cached from slot `start` on, into consecutive slots."""
+
+def sample(
+    logits: Floats,
+    best: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    least: float,
+    seed: int,
+    position: int,
 ) -> int:
-    """The token that maximises logit / temperature + noise among logits of at least `cutoff`."""
+    """The token that maximises logit / temperature + noise. `best` has the highest logit.
+
+    It is among those that top-k and then top-p leave, and its logit is at least `least`.
+    """
 
 def add_gumbel(scores: Floats, tokens: Ints, seed: int, position: int) -> None:
-    """Add to each token's score the noise that `gumbel_argmax` gives it."""
+    """Add to each token's score the noise that `sample` gives it."""
 
 def find_largest(values: Floats, places: Ints) -> None:
     """Fill `places` with those of the largest values, in no order. NaN counts as the largest."""
@@ -57,6 +70,15 @@ def favourites(
 
     Each has its softmax of the logits and of the scores. Empty if those are not finite.
     """
+
+class Grams:
+    """What has followed each run of a text's tokens, for runs of these rising lengths."""
+
+    def __init__(self, orders: Sequence[int]) -> None: ...
+    def extend(self, tokens: Sequence[int]) -> None: ...
+    def has(self, gram: Sequence[int]) -> bool: ...
+    def followers(self, suffix: Sequence[int]) -> list[tuple[int, int, int, int, int]]:
+        """The fields of a `Match` for up to two, after the longest known end of `suffix`."""
 
 class Screen:
     """Finds a linear layer's largest output, exactly, without reading all of its weights."""
@@ -82,6 +104,8 @@ class Activation(enum.Enum):
 
 class Pool:
     def __init__(self, threads: int) -> None: ...
+    def touch(self, panels: Array) -> None:
+        """Have each thread write first to the panels that it will read. They must be empty."""
 
 # Which of a sequence's caches, which layer in it, its key-value heads, and their size.
 _Place = tuple[int, int, int, int]
@@ -183,5 +207,10 @@ class Program:
         """`weights` are gate, up and down. Each holds every expert in turn, in whole panels."""
 
     state_floats: tuple[int, int]  # In a sequence's recurrent state, and in an entry of its log.
+    def plan(
+        self, rows: int, sequences: Sequence[_Sequence], threads: int
+    ) -> list[tuple[str, int, int]]:
+        """Each phase's name, its units of work, and the threads that would share them."""
+
     def run(self, rows: int, sequences: Sequence[_Sequence]) -> None:
         """Run on the first `rows` rows."""

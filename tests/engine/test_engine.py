@@ -10,7 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import ACCURACIES, PROPOSERS, EagerTreeProposer, Oracle, oracle_for
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from blockdraft import BlockdraftError
 from blockdraft.engine.loop import Engine
@@ -139,6 +144,28 @@ def test_sampled_frequencies_match_the_target(target, reference, heat, top_k, to
     common = draws * second >= 5
     chi_square = ((observed - draws * second)[common] ** 2 / (draws * second[common])).sum()
     assert chi_square < common.sum() + 4 * np.sqrt(2 * common.sum())
+
+
+@given(
+    sampling=samplings.filter(lambda sampling: not sampling.greedy),
+    size=st.sampled_from([7, 300, 5000]),
+    spread=st.sampled_from([0.1, 3, 40]),
+    position=st.integers(0, 9999),
+)
+def test_the_sample_is_the_best_of_the_tokens_that_transformers_keeps(
+    sampling, size, spread, position
+):
+    logits = np.float32(np.random.default_rng(position).normal(scale=spread, size=size))
+    logits[::3] = -np.inf
+    kept = torch.tensor(logits[None]).double() / sampling.temperature
+    kept = TopKLogitsWarper(sampling.top_k or size)(None, kept)
+    kept = MinPLogitsWarper(sampling.min_p)(None, TopPLogitsWarper(sampling.top_p)(None, kept))
+    tokens = np.flatnonzero(kept[0].isfinite())
+    for at in range(position, position + 20):
+        assert (
+            sampling.choose(logits, at)
+            == tokens[sampling.perturb(tokens, logits[tokens], at).argmax()]
+        )
 
 
 @given(

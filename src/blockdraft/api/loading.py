@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.api.source import Source
-from blockdraft.backends.memory import available_memory, require_room
+from blockdraft.backends.memory import require_room
 from blockdraft.backends.native.drafter import NativeDrafter
 from blockdraft.backends.native.precision import QUANTIZATIONS, Precision
 from blockdraft.backends.native.relay import NativeRelay
@@ -25,6 +25,7 @@ from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.protocols import Drafter
 from blockdraft.errors import BlockdraftError, Unsupported, require_extra
 from blockdraft.models.checkpoint import TargetCheckpoint
+from blockdraft.system import available_memory
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from blockdraft.api.loading import Model
-from blockdraft.backends.native.runtime import default_threads
 from blockdraft.cli.flags import PlacementFlags, PromptFiles, connect, grouped
 from blockdraft.cli.terminal import note, progress_bars, write
 from blockdraft.drafters.catalog import bundled_for_shape
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.errors import BlockdraftError, require_extra
+from blockdraft.system import default_threads
 from blockdraft.text.prompts.reader import read_prompts
 
 

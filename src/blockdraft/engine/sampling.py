@@ -59,8 +59,9 @@ class Sampling:
             raise BlockdraftError(NOT_FINITE)
         if self.greedy:
             return best
-        cutoff = max(self._cutoff(logits, logits[best]), float(logits[best]) - self.widest_gap)
-        return _kernels.gumbel_argmax(logits, self.temperature, cutoff, self.seed, position)
+        top_k, least = min(self.top_k, len(logits)), float(logits[best]) - self.widest_gap
+        limits = self.temperature, top_k, self.top_p, least
+        return _kernels.sample(logits, best, *limits, self.seed, position)
 
     def perturb(self, tokens: Ints, logits: Floats, position: int) -> Floats:
         """Scores whose maximum is what `choose` would pick if these were the target's logits."""
@@ -69,19 +70,3 @@ class Sampling:
         scores = logits / np.float32(self.temperature)
         _kernels.add_gumbel(scores, tokens, self.seed, position)
         return scores
-
-    def _cutoff(self, logits: Floats, peak: float) -> float:
-        """The lowest logit that survives top-k and then top-p."""
-        cutoff = -math.inf
-        if 0 < self.top_k < len(logits):
-            cutoff = float(np.partition(logits, -self.top_k)[-self.top_k])
-            logits = logits[logits >= cutoff]
-        if self.top_p == 1:
-            return cutoff
-        weights = np.exp(np.maximum((logits - peak) / np.float32(self.temperature), -80))
-        total = weights.sum(dtype=np.float64)
-        # Tokens this light cannot add up to the excluded share, so they need no sorting.
-        heavy = np.flatnonzero(weights >= (1 - self.top_p) * total / len(weights) / 2)
-        order = heavy[np.argsort(logits[heavy])[::-1]]
-        last = np.searchsorted(np.cumsum(weights[order], dtype=np.float64), self.top_p * total)
-        return float(logits[order[min(int(last), len(order) - 1)]])

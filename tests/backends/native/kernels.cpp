@@ -103,7 +103,14 @@ void check_attention(const Kernels& kernels, bool half, Index rows, Index dim) {
   kernels.rotate({heads, {angles.data(), 0, dim}, {}, nullptr, nullptr, 0, true}, sequence, 0,
                  {0, rows});
   const Attention op{heads, {out.data(), dim, dim}, 0, true, 1 / std::sqrt(float(dim)), 0, nullptr};
-  kernels.attend(op, sequence, 0, {0, rows}, Floats(op.scratch_floats(rows)).data());
+  Floats scores(QueryBatch::score_floats(rows)), scratch(kQueryBatch * op.padded_dim());
+  for (Index first = 0; first < rows; first += kQueryBatch) {
+    const QueryBatch batch{
+        sequence, 0, {first, std::min(first + kQueryBatch, rows)}, scores.data()};
+    for (const Step step : {Step::kScores, Step::kSoftmax, Step::kValues}) {
+      for (const Index part : {1, 0}) kernels.attend(op, batch, step, part, 2, scratch.data());
+    }
+  }
 
   for (Index row = 0; row < rows; ++row) {
     std::vector<double> mixed(dim);
@@ -129,7 +136,7 @@ void check_norm(const Kernels& kernels, Index width) {
                 width,
                 0,
                 Epilogue::kStore},
-               {0, 1});
+               0);
   double squares = 0;
   for (const float value : x) squares += value * value;
   for (Index i = 0; i < width; ++i) {

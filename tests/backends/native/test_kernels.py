@@ -147,6 +147,7 @@ CACHE = [(KEYS, VALUES)]
         (2, ([], 0, [-1, 0])),
         (2, ([(zeros(1, 1, 1, 4, 32), zeros(1, 1, 1, 32, 32))], 0, [-1, 0])),
         (2, ([(KEYS, zeros(1, 2, 1, 32, 4))], 0, [-1, 0])),
+        (2, ([(KEYS, KEYS)], 0, [-1, 0])),
         (2, ([(np.float64(KEYS), VALUES)], 0, [-1, 0])),
     ],
 )
@@ -198,13 +199,18 @@ def test_the_shortlist_kernels_equal_numpy(size, share, levels):
 @pytest.mark.parametrize(
     "call",
     [
+        lambda: _kernels.keep_rows(KEYS, KEYS, 0, [1]),
+        lambda: _kernels.keep_rows(KEYS[:0], VALUES[:0], 0, [1]),
+        lambda: _kernels.keep_rows(KEYS, VALUES[:, :1], 0, [1]),
+        lambda: _kernels.keep_rows(KEYS, VALUES, 0, [-1]),
+        lambda: _kernels.sample(zeros(2), 2, 1, 0, 1, 0, 0, 0),
         lambda: _kernels.find_largest(zeros(2), np.zeros(3, np.int64)),
         lambda: _kernels.rescore(zeros(1), zeros(2, 3), np.array([-1]), zeros(3)),
         lambda: _kernels.rescore(zeros(1), zeros(2, 3), np.array([0]), zeros(4)),
         lambda: _kernels.favourites(np.arange(2), zeros(2), zeros(1), 1, []),
     ],
 )
-def test_a_misshapen_shortlist_raises(call):
+def test_a_misshapen_call_raises(call):
     with pytest.raises(ValueError):
         call()
 

@@ -35,6 +35,33 @@ def test_a_row_has_the_same_bits_in_any_pass(twins, context, forks, others):
     tiny.assert_same_bits(*twins, context, forks, others)
 
 
+@pytest.fixture(scope="module")
+def long_sighted(tmp_path_factory):
+    """Its two layers have wide heads, and the second has a window."""
+    shape = {"head_dim": 80, "num_hidden_layers": 2, "max_position_embeddings": 4096}
+    made = tiny.model("qwen3", **shape | SLIDING | {"sliding_window": 600, "max_window_layers": 1})
+    return tiny.save(made, tmp_path_factory.mktemp("long"))
+
+
+@pytest.mark.parametrize("threads", [2, 5, 8, 16, 33, 64])
+def test_a_row_has_the_same_bits_on_any_number_of_threads(long_sighted, threads, monkeypatch):
+    monkeypatch.setattr("blockdraft.backends.native.runtime.memory_nodes", lambda: 2)
+    alone, crowded = (tiny.native(long_sighted, count, quantize="int8") for count in (1, threads))
+    tiny.assert_same_bits(alone, crowded, 1100, [0, 1, 0, 2, 0, 0], 1)
+
+
+def test_threads_that_outnumber_the_heads_share_each_heads_keys(long_sighted):
+    target = tiny.native(long_sighted)
+    cache, heads = read(target, tiny.tokens(1100)), tiny.SHAPE["num_key_value_heads"]
+
+    def shares(threads):
+        return {name: most for name, _, most in target.plan(cache, 1, threads)[:8]}
+
+    assert shares(heads + 1)["attention"] == heads
+    assert "attention" not in shares(64) and shares(64)["attention's scores"] == 4 * heads
+    assert shares(64)["norm"] == 1
+
+
 @pytest.mark.parametrize("quantize", PRECISIONS)
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_a_rejected_guess_never_reaches_a_kept_row(quantize, value, tmp_path):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockdraft._kernels import CACHE_BLOCK
+from blockdraft._kernels import CACHE_BLOCK, keep_rows
 from blockdraft.arrays import Array, aligned_zeros
 from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.models.spec import Attention, Mixer
@@ -83,17 +83,16 @@ class KVCache:
         return [(ring.keys, ring.values) for ring in self._rings], self.length, parents, None
 
     def commit(self, path: Sequence[int]) -> None:
-        for depth, row in enumerate(path):
-            if row != depth:
-                for ring in self._rings:
-                    ring.move(self.length + row, self.length + depth)
+        if path and path[-1] >= len(path):  # Otherwise its rows are in place.
+            for ring in self._rings:
+                keep_rows(ring.keys, ring.values, self.length, path)
         self.length += len(path)
 
 
 class _Ring:
     """Slots in blocks. With a window, it stops growing and new blocks replace the oldest.
 
-    Keys are transposed within a block, so that attention runs on the same tile as a linear layer.
+    `Sequence` in csrc/kernels.h gives the layout within a block.
     """
 
     def __init__(self, kind: _Kind, layers: int, dtype: np.dtype[Any]) -> None:
@@ -101,7 +100,7 @@ class _Ring:
         self.most_blocks = _blocks(kind.window + MAX_ROWS) if kind.window else 2**31
         heads, padded_dim = (0, layers, kind.kv_heads), _blocks(kind.head_dim) * CACHE_BLOCK
         self.keys: Array = np.zeros((*heads, kind.head_dim, CACHE_BLOCK), dtype)
-        self.values: Array = np.zeros((*heads, CACHE_BLOCK, padded_dim), dtype)
+        self.values: Array = np.zeros((*heads, padded_dim, CACHE_BLOCK), dtype)
         self.block_bytes = sum(math.prod(x.shape[1:]) for x in (self.keys, self.values))
         self.block_bytes *= dtype.itemsize
 
@@ -114,12 +113,6 @@ class _Ring:
 
     def resize(self, blocks: int) -> None:
         self.keys, self.values = _resized(self.keys, blocks), _resized(self.values, blocks)
-
-    def move(self, source: int, target: int) -> None:
-        from_block, from_slot = divmod(source % (len(self) * CACHE_BLOCK), CACHE_BLOCK)
-        block, slot = divmod(target % (len(self) * CACHE_BLOCK), CACHE_BLOCK)
-        self.keys[block, ..., slot] = self.keys[from_block, ..., from_slot]
-        self.values[block, :, :, slot] = self.values[from_block, :, :, from_slot]
 
 
 def _blocks(slots: int) -> int:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from blockdraft.backends.memory import available_memory
 from blockdraft.backends.native.packing import packed_bytes
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.formats.weights import FLOAT_FORMATS
 from blockdraft.models.checkpoint import TargetCheckpoint
 from blockdraft.models.spec import HEAD, Attention, Experts, Mlp, ModelSpec, Projection, parts_in
+from blockdraft.system import available_memory
 
 QUANTIZATIONS = ("int8", "int4")
 _SCREENED_SHARE = 0.1  # Of the model. A smaller head is not worth the memory of a second copy.

@@ -7,7 +7,6 @@ import numpy as np
 
 from blockdraft._kernels import Program
 from blockdraft.arrays import Array, Floats, Ints
-from blockdraft.backends.memory import available_memory
 from blockdraft.backends.native.activations import Activations, buffer
 from blockdraft.backends.native.cache import CacheLayout, KVCache
 from blockdraft.backends.native.head import Head
@@ -20,6 +19,7 @@ from blockdraft.backends.native.state import RecurrentCache
 from blockdraft.backends.native.store import PackedStore
 from blockdraft.engine.protocols import Segment, TargetOutput
 from blockdraft.models.checkpoint import TargetCheckpoint
+from blockdraft.system import available_memory
 
 
 class NativeTarget:
@@ -104,6 +104,10 @@ class NativeTarget:
         if scored:
             self.head.run(len(scored), screened=screened)
         return outputs
+
+    def plan(self, cache: KVCache, rows: int, threads: int) -> list[tuple[str, int, int]]:
+        """How so many threads would share the layers' phases, for a chain after this cache."""
+        return self._bodies[()][0].plan(rows, [cache.segment(range(-1, rows - 1))], threads)
 
     def _record_body(self, taps: tuple[int, ...]) -> tuple[Program, Floats]:
         program, x, spec = self.runtime.program(), self._x, self.spec

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from blockdraft.backends.memory import available_memory, require_room
+from blockdraft.backends.memory import require_room
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
@@ -20,6 +20,7 @@ from blockdraft.errors import BlockdraftError, first_line, require_extra
 from blockdraft.formats.lora import ADAPTER_CONFIG, refuse_other_adapters
 from blockdraft.formats.safetensors import Tensors
 from blockdraft.models.sources.folder import base_folder
+from blockdraft.system import available_memory
 
 _DECODER_WEIGHT = r"(model\.layers|transformer\.h)\.\d+\..*weight$"
 

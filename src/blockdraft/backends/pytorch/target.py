@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blockdraft.arrays import Array, Floats, Ints
-from blockdraft.backends.memory import available_memory
 from blockdraft.backends.pytorch.sampling import choose
 from blockdraft.backends.pytorch.tensors import to_numpy, upload
 from blockdraft.engine.protocols import Cache, Segment, TargetOutput
@@ -19,6 +18,7 @@ from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 from blockdraft.formats.fields import Fields
 from blockdraft.models.identity import Identity, fingerprint, norms_fingerprint
+from blockdraft.system import available_memory
 
 _UNLIMITED_POSITIONS = 1 << 20
 # cuDNN's is left out: it builds a plan for each shape, and the keys grow with every step.

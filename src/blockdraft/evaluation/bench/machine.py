@@ -1,21 +1,15 @@
 """The hardware and versions that a measurement belongs to."""
 
-import contextlib
 import platform
-import re
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from blockdraft.backends.native.target import NativeTarget
+from blockdraft.system import processor_name
 
 
 def describe(target: Any) -> dict[str, object]:
-    processor = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            processor = found[1]
-    facts: dict[str, object] = {"processor": processor, "backend": target.backend}
+    facts: dict[str, object] = {"processor": processor_name(), "backend": target.backend}
     packages = ["blockdraft", "numpy"]
     if isinstance(target, NativeTarget):
         facts |= {"kernels": target.runtime.kernels.name, "threads": target.runtime.threads}

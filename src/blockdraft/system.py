@@ -1,0 +1,102 @@
+"""All that differs from one operating system to another: cores, memory and their limits."""
+
+import contextlib
+import mmap
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_PROC, _SYS = Path("/proc"), Path("/sys")
+# By controller, which cgroup v2 leaves unnamed: the files of the limit and of the usage, and the
+# prefix of the statistics that count a group's descendants too.
+_LAYOUTS = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def processor_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu")["machdep.cpu.brand_string"]
+    found = re.search(r"model name\s*: (.*)", _read(_PROC / "cpuinfo"))
+    return found[1] if found else platform.machine()
+
+
+def default_threads() -> int:
+    """One thread for each performance core that this process may use, within its CPU quota."""
+    return _mac_cores() if sys.platform == "darwin" else _linux_cores()
+
+
+def _mac_cores() -> int:
+    facts = _sysctl("hw")
+    efficient = [key.removesuffix("name") for key, name in facts.items() if name == "Efficiency"]
+    return int(facts["hw.physicalcpu"]) - sum(int(facts[f"{x}physicalcpu"]) for x in efficient)
+
+
+def _linux_cores() -> int:
+    allowed = os.sched_getaffinity(0)
+    cpus = allowed - _cpu_list(_SYS / "devices/cpu_atom/cpus") or allowed  # Intel's small cores.
+    siblings = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({min(_cpu_list(_SYS / siblings.format(cpu)), default=cpu) for cpu in cpus})
+    with contextlib.suppress(ValueError):  # No quota reads as "max".
+        quota, period = map(int, _read(_SYS / "fs/cgroup/cpu.max").split())
+        cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def memory_nodes() -> int:
+    """With more than one, some memory is further from a core than the rest."""
+    return len(_cpu_list(_SYS / "devices/system/node/has_cpu")) or 1
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    """Untouched memory, which is on huge pages where the system has them."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def available_memory() -> int:
+    """Bytes of main memory that this process could still use."""
+    import psutil
+
+    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """What is left under the limit of this process's group, and of each group around it."""
+    lines = _read(_PROC / "self/cgroup").splitlines()
+    for _, controller, name in (line.split(":", 2) for line in lines):
+        if controller not in _LAYOUTS:
+            continue
+        *files, prefix = _LAYOUTS[controller]
+        own = Path(name.lstrip("/"))
+        for folder in (_SYS / "fs/cgroup" / controller / group for group in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No limit reads as "max".
+                limit, usage = (int((folder / file).read_text()) for file in files)
+                # Usage includes cached files, which the kernel gives up when memory is needed.
+                stats = (folder / "memory.stat").read_text()
+                cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", stats, re.MULTILINE)
+                yield limit - usage + sum(map(int, cached))
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Linux writes one as 0-3,8."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(path))
+    return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
+
+
+def _sysctl(prefix: str) -> dict[str, str]:
+    text = subprocess.run(["/usr/sbin/sysctl", prefix], capture_output=True, text=True).stdout
+    return dict(re.findall(r"^(\S+): (.*)$", text, re.MULTILINE))
