@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import tables
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
@@ -41,10 +42,7 @@ def compare(target, pieces, exact):
         divergences.append((np.exp(p) * (p - q)).sum(axis=1))
         agreements.append(p.argmax(axis=1) == q.argmax(axis=1))
     size = target.precision.packed_bytes(target.checkpoint, target.runtime)
-    return (
-        f"KL {np.mean(divergences):.5f}, same top token {np.mean(agreements):.1%}, "
-        f"{size / 1e6:.0f} MB in memory"
-    )
+    return f"{np.mean(divergences):.4f}", f"{np.mean(agreements):.1%}", f"{size / 1e6:.0f}"
 
 
 def theirs(options, text):
@@ -61,10 +59,9 @@ def theirs(options, text):
         for file in options.gguf:
             report = run("-m", file, "--kl-divergence").decode()
             found = re.search(r"(?s)Mean +KLD: +(\S+).*Same top p: +(\S+)", report)
-            print(
-                f"llama.cpp, {file.name}: KL {found[1]}, same top token {found[2]}%, "
-                f"{file.stat().st_size / 1e6:.0f} MB on disk",
-                flush=True,
+            divergence, agreement, size = *map(float, found.groups()), file.stat().st_size / 1e6
+            tables.row(
+                "llama.cpp", file.name, f"{divergence:.4f}", f"{agreement:.1f}%", f"{size:.0f}"
             )
 
 
@@ -87,9 +84,10 @@ def main():
     exact = [log_probabilities(model.target, piece) for piece in pieces]
     variants = {kind: (options.model, kind) for kind in options.quantize}
     variants |= {file.name: (file, None) for file in options.gguf}
+    tables.header("Engine", "Weights", "KL divergence", "Same top token", "MB")
     for label, (name, quantize) in variants.items():
         model = Model.load(name, Placement("native", quantize=quantize))
-        print(f"blockdraft, {label}: {compare(model.target, pieces, exact)}", flush=True)
+        tables.row("blockdraft", label, *compare(model.target, pieces, exact))
     if options.llama_cpp:
         theirs(options, text)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from benchmarks import tables
 from blockdraft.api.source import Source
 from blockdraft.backends.native.precision import Precision
 from blockdraft.backends.native.runtime import Runtime
@@ -140,19 +141,17 @@ def main():
     )
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
     options, runtime = parser.parse_args(), Runtime()
+    tables.header("Shape", "A token", "In llama.cpp", "Ratio", *(f"{x} rows" for x in ROWS[1:]))
     for name in options.shapes:
         with tempfile.TemporaryDirectory() as folder:
             write_model(path := Path(folder, "random.gguf"), *SHAPES[name])
             checkpoint = Source(path).checkpoint()
             target = NativeTarget(checkpoint, runtime, Precision.choose(checkpoint))
             theirs = their_seconds(options.llama_cpp, path, runtime.threads)
-            seconds = pass_seconds(target, CONTEXT, ROWS, repeats=9)
-        print(
-            f"{name}: a token takes {seconds[1] * 1000:.0f} ms, llama.cpp {theirs * 1000:.0f}: "
-            f"{theirs / seconds[1]:.2f}×;",
-            ", ".join(f"{rows} rows {seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:]),
-            flush=True,
-        )
+            seconds = pass_seconds(target, CONTEXT, ROWS, repeats=7)
+        times = f"{seconds[1] * 1000:.0f} ms", f"{theirs * 1000:.0f} ms"
+        costs = (f"{seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:])
+        tables.row(name, *times, f"{theirs / seconds[1]:.2f}×", *costs)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,21 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
-from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
+from benchmarks import tables
+from blockdraft._kernels import supported_kernels
+from blockdraft.api.loading import DEFAULT_MODEL
+from blockdraft.api.source import Source
+from blockdraft.backends.native.precision import Precision
+from blockdraft.backends.native.runtime import Runtime
+from blockdraft.backends.native.target import NativeTarget
 from blockdraft.evaluation.bench.rows import pass_seconds
 from blockdraft.system import default_threads
 
-CONTEXT, ROWS = 200, (1, 2, 3, 4, 5, 6, 8)
+CONTEXT, ROWS = 200, (1, 2, 4, 6, 8, 16)
 THREADS = (8, 16, 64)
 
 
@@ -40,8 +47,7 @@ def peak_bytes():
 def print_balance(target):
     """Each phase's work as a share of what the threads could do while the largest share is done."""
     cache = target.new_cache(0)
-    print("| Context | Rows | Phase |", " | ".join(f"{x} threads" for x in THREADS), "|")
-    print("|---" * (3 + len(THREADS)) + "|")
+    tables.header("Context", "Rows", "Phase", *(f"{x} threads" for x in THREADS))
     for cache.length, rows in ((CONTEXT, 1), (CONTEXT, 8), (4000, 1)):
         worst = defaultdict(dict)
         for threads in THREADS:
@@ -50,7 +56,7 @@ def print_balance(target):
                 worst[name][threads] = min(balance, worst[name].get(threads, 1))
         for name, balances in worst.items():
             cells = (f"{balances[x]:.0%}" if x in balances else "" for x in THREADS)
-            print(f"| {cache.length} | {rows} | {name} |", " | ".join(cells), "|")
+            tables.row(cache.length, rows, name, *cells)
 
 
 def speeds(instances):
@@ -66,24 +72,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL])
     parser.add_argument("--quantize")
+    names = [each.name for each in supported_kernels()]
+    parser.add_argument("--kernels", choices=names, default=names[0])
     parser.add_argument("--instances", action="store_true", help="also run two at once")
     parser.add_argument("--balance", action="store_true", help="also share out each phase")
     options = parser.parse_args()
+    kernels = {each.name: each for each in supported_kernels()}[options.kernels]
+    tables.header("Model", "One row", "Share of memory bandwidth", *(f"{x} rows" for x in ROWS[1:]))
     for name in options.models:
-        target = Model.load(name, Placement("native", quantize=options.quantize)).target
+        checkpoint = Source(name).checkpoint()
+        precision = Precision.choose(checkpoint, options.quantize)
+        target = NativeTarget(checkpoint, Runtime(kernels=kernels), precision)
         before = peak_bytes()
-        seconds = pass_seconds(target, CONTEXT, ROWS, repeats=21)
+        seconds = pass_seconds(target, CONTEXT, ROWS, repeats=11)
         bandwidth = max(before, peak_bytes())
-        size = target.precision.packed_bytes(target.checkpoint, target.runtime)
+        size = precision.packed_bytes(checkpoint, target.runtime)
         read = (size + CONTEXT * target.cache_bytes_per_token) / seconds[1]
-        print(
-            f"{name}, {size / 1e6:.0f} MB: a row takes {seconds[1] * 1000:.1f} ms, and reads "
-            f"{read / 1e9:.1f} GB/s, {read / bandwidth:.0%} of a scan's {bandwidth / 1e9:.1f};",
-            ", ".join(f"{rows} rows {seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:]),
-            flush=True,
+        tables.row(
+            f"{Path(name).name}, {size / 1e6:.0f} MB",
+            f"{seconds[1] * 1000:.1f} ms",
+            f"{read / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s",
+            *(f"{seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:]),
         )
-        if options.balance:
-            print_balance(target)
+    if options.balance:
+        print()
+        print_balance(target)
     if options.instances:
         (alone,) = speeds(1)
         print("two instances:", ", ".join(f"{x / alone:.0%}" for x in speeds(2)), "of one alone")

@@ -17,6 +17,7 @@ from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
 
+from benchmarks import tables
 from benchmarks.rivals.llama_cpp import post, serving
 from blockdraft import LLM
 from blockdraft.api.loading import DEFAULT_MODEL
@@ -52,6 +53,7 @@ def many_clients(urls, prompts, max_tokens, loads, rounds):
     """Each round has prompts of its own, so that no server has them cached."""
     for url in urls.values():
         stream(url, max_tokens, [{"role": "user", "content": "Describe a harbour."}])
+    tables.header("Clients", *(f"{name}, tokens/s" for name in urls), "default over none")
     for clients in loads:
         count, tokens, seconds, texts = max(clients, 4), Counter(), Counter(), defaultdict(list)
         for order in islice(cycle([list(urls), list(urls)[::-1]]), rounds):
@@ -63,10 +65,9 @@ def many_clients(urls, prompts, max_tokens, loads, rounds):
                 seconds[name] += time.perf_counter() - started
                 tokens[name] += sum(result[1] for result in results)
                 texts[name] += [result[0] for result in results]
-        rates = {name: round(tokens[name] / seconds[name], 1) for name in urls}
-        same = texts["default"] == texts["none"]
-        gain = seconds["none"] / seconds["default"]
-        print(f"{clients} clients, tokens/s: {rates}; {gain:.2f}×; same texts: {same}", flush=True)
+        assert texts["default"] == texts["none"]
+        rates = (f"{tokens[name] / seconds[name]:.0f}" for name in urls)
+        tables.row(clients, *rates, f"{seconds['none'] / seconds['default']:.2f}×")
 
 
 def second_turn(url, prompts):
