@@ -46,7 +46,7 @@ def test_a_hopeless_budget_is_refused_with_one_that_is_not(train, monkeypatch):
     status, _, notes = train("run", "--minutes", 3, **arguments)
     assert status == 1 and "too few for any gain" in notes
     minutes = int(re.search(r"--minutes (\d+)", notes)[1])
-    assert "little or no gain" in train("run", "--minutes", minutes / 4, **arguments)[2]
+    assert "little or no gain" in train("run", "--minutes", minutes / 5, **arguments)[2]
     status, _, notes = train("run", "--minutes", minutes, **arguments)
     assert status == 0 and "expect about 1." in notes and "no gain" not in notes
 

@@ -31,7 +31,7 @@ _ROWS_PER_ANSWER_TOKEN = 1.5  # Prompts take rows, and disk, too.
 _SAVED_BYTES_PER_PARAMETER = 32  # The state and the drafter, both twice while they are replaced.
 _TRAINING_EFFICIENCY = 0.5  # A step's arithmetic, as a share of a bare product's speed.
 # Held-out tau by the anchors trained on, for SmolLM2-135M (docs/training.md).
-_LEARNING_CURVE = {1e3: 1.0, 4e4: 1.4, 3e5: 1.7, 1.8e7: 2.45}
+_LEARNING_CURVE = {1e3: 1.0, 4.6e4: 1.4, 2.1e5: 1.6, 1.8e7: 2.45}
 _HOPELESS_ANCHORS, _USEFUL_ANCHORS = 15_000, 150_000
 
 
@@ -176,7 +176,7 @@ class Plan:
                 "expect about %.1f tokens a pass from the drafter alone%s; one that clearly adds "
                 "to lookup takes about %d minutes here, and %s tokens of answers",
                 np.interp(math.log(fresh), np.log(sizes), taus),
-                ", and little or no gain over lookup" if fresh < _USEFUL_ANCHORS / 2 else "",
+                ", and little or no gain over lookup" if fresh < _USEFUL_ANCHORS / 4 else "",
                 *(self.useful_minutes, f"{_USEFUL_ANCHORS // _EPOCHS:,}"),
             )
         for name, phase in (("answers", "answering"), ("steps", "training")):

@@ -50,7 +50,7 @@ class Budget:
         return self.cost.slope_before(self.jobs) if self.jobs >= _CROWD else 0.0
 
     def is_crowded(self, limit: int) -> bool:
-        """Whether the jobs themselves use up the cheap rows."""
+        """Whether the jobs alone keep the processor so busy that a guess costs nearly a token."""
         return self.jobs >= _CROWD and self.threshold(self.jobs, limit) > _CROWDED_THRESHOLD
 
     @property
@@ -79,7 +79,7 @@ class Budget:
         return count, gain
 
     def probe(self, rows: int) -> int:
-        """Rows to add to this step's best number, usually none. Dear probes are rarer."""
+        """Rows to add to this step's best number, usually none. Costly probes are rarer."""
         self._steps += 1
         if self._steps <= self._next_probe:
             return 0

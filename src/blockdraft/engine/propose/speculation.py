@@ -87,7 +87,7 @@ class TreeProposer(DraftingProposer):
         self._beside_prompts = with_prompts
 
     def propose(self, jobs: Sequence[Job], max_rows: int) -> list[Tree]:
-        if self._beside_prompts:  # They use up the cheap rows.
+        if self._beside_prompts:  # They fill the pass, so a guess would only lengthen it.
             return super().propose(jobs, max_rows)
         started = time.perf_counter()
         budget = self.budget

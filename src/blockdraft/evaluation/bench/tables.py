@@ -26,7 +26,7 @@ def tables(report: Report) -> list[Table]:
     latency = [[name, *(each.format_map(x) for each in patterns)] for name, x in modes.items()]
     costs = [
         ["Milliseconds", *(f"{time:.1f}" for time in times.values())],
-        ["Over one row", *(f"{time / times[1]:.2f}" for time in times.values())],
+        ["Relative to one token", *(f"{time / times[1]:.2f}" for time in times.values())],
     ]
     drafting = {name: x for name, x in modes.items() if name != BASELINE and x["step_shares"]}
     acceptance = {name: dict(enumerate(x["acceptance"], 1)) for name, x in drafting.items()}
@@ -36,11 +36,13 @@ def tables(report: Report) -> list[Table]:
         Table("An answer", ["Mode", "First token, s", "End to end, s", "Different"], [latency]),
         _shares("Passes that accept at least so many guesses", acceptance, "{:.0%}"),
         _shares(
-            "A step's parts, over a plain step",
+            "Time in each part of a step, as a share of a plain step",
             {name: x["step_shares"] for name, x in drafting.items()},
             "{:.1%}",
         ),
-        Table("A pass at context 200", ["Rows", *map(str, times)], [costs]),
+        Table(
+            "A pass of the model after 200 tokens", ["Tokens checked", *map(str, times)], [costs]
+        ),
     ]
     return [table for table in every if any(table.sections)]
 
@@ -56,7 +58,7 @@ def _speeds(title: str, subject: str, by_name: Report) -> Table:
         rows = [["", "", mode, *cells(result)] for mode, result in summary["modes"].items()]
         rows[0][:2] = name, f"{summary['left_out']} of {summary['prompts']}"
         sections.append(rows)
-    header = [subject, "Loops", "Mode", "Tokens/s", "Speed-up", "95% interval", "τ"]
+    header = [subject, "Loops", "Mode", "Tokens/s", "Speed-up", "95% interval", "Tokens/pass"]
     return Table(title, header, sections)
 
 
