@@ -299,7 +299,7 @@ def test_accepted_guesses_reach_usage_and_metrics(client, port, folder):
                 "response_format": {"type": "json_object", "json_schema": {"schema": {}}},
             },
             400,
-            "needs that type",
+            "needs the type json_schema",
         ),
         (
             {

@@ -261,7 +261,7 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.jsonl", b'{"prompt": "a", "Prompt": "b"}', "two fields are named prompt"),
         ("a.jsonl", b'"a"\n{"prompt": "a", "prompt": "b"}', "line 2: .*a repeated field"),
         ("a.jsonl", b'{"messages": [{"role": "system", "text": "a"}]}', "content must be text"),
-        ("a.jsonl", b'[{"role": "user", "content": "a", "tools": "[]"}]', "all that it says"),
+        ("a.jsonl", b'[{"role": "user", "content": "a", "tools": "[]"}]', "no other text field"),
         ("a.jsonl", b'{"instruction": "What is this?", "images": ["a.png"]}', "only text"),
         ("a.jsonl", b'[{"role": "narrator", "content": "a"}]', "system, user, assistant or tool"),
         ("a.jsonl", b'{"prompt": "a", "tools": [{"type": "web_search"}]}', "needs a name"),

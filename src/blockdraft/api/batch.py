@@ -13,8 +13,8 @@ from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.request import Job, Request
 from blockdraft.errors import BlockdraftError
 
-_CONCURRENCY = 16  # With their guesses, enough rows for a pass to be bound by arithmetic.
-_SHORTEST_PREFIX = 16  # Tokens. Fewer do not repay a pass of their own.
+_CONCURRENCY = 16  # With their guesses, enough tokens for a pass to be compute-bound.
+_SHORTEST_PREFIX = 16  # Tokens. A shorter one is not worth a pass of its own.
 
 
 class Task(NamedTuple):

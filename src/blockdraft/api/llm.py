@@ -1,4 +1,4 @@
-"""The library's front door: text in, text out."""
+"""The library's entry point: text in, text out."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping

@@ -114,7 +114,7 @@ def _given(options: Options) -> dict[str, Any]:
         if name in _TEXTS and not isinstance(value, str):
             raise BlockdraftError(f"{name} is {value!r}; give a string")
     if given.get("ignore_eos") and "json_schema" in given:
-        raise BlockdraftError("an answer in a schema has to end; drop ignore_eos")
+        raise BlockdraftError("ignore_eos cannot be combined with json_schema; drop one")
     tools: Any = given.get("tools", ())
     if not (isinstance(tools, list | tuple) and all(isinstance(x, Mapping) for x in tools)):
         raise BlockdraftError("tools must be a list of dictionaries")

@@ -81,7 +81,7 @@ def open_rows(
 
 def print_answers(rows: Rows, llm: LLM, options: Options, as_json: bool) -> None:
     """A row that fails ends the command, since a gap would shift every later answer."""
-    for row in rows.longest(_CHECKED_ROWS):  # Those likeliest to fail do so before any is answered.
+    for row in rows.longest(_CHECKED_ROWS):  # Fail early if one is too long.
         try:
             llm.stream(**row.prompt, **options)
         except BlockdraftError as error:
@@ -128,7 +128,7 @@ def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Resu
     summary = f"wrote {rows.count - len(done) - failed} answers to {results.path}"
     note(summary + f", {cut} of them cut at the length limit" * bool(cut))
     if failed:
-        raise BlockdraftError(f"{failed} rows have no answer; mend them and repeat the command")
+        raise BlockdraftError(f"{failed} rows have no answer; fix them and repeat the command")
 
 
 def _answered(

@@ -90,7 +90,7 @@ class _Chat:
         self._history = [*kept, {"role": "assistant", "content": self._show(stream)}]
 
     def _fitting(self, messages: list[Message]) -> list[Message]:
-        """The newest, with room for an answer. Each cut has the model read the rest again."""
+        """The newest, with room for an answer. A cut costs a full prefill, so cut deep."""
         context = self._llm.context_length
         limit = context - min(self._options.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4)
         while len(messages) > 1 and self._tokens(messages) > limit:

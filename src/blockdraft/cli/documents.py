@@ -40,7 +40,7 @@ def _read(file: BinaryIO, name: str) -> str:
 
 
 class PipedText:
-    """Standard input may be a pipe that was only inherited, and never speaks or closes."""
+    """Standard input may be a pipe that was only inherited, and never gets data or closes."""
 
     def __init__(self, *, awaited: bool, read_elsewhere: Sequence[str]) -> None:
         """`read_elsewhere` are the command's files, of which one may be standard input."""
@@ -51,7 +51,7 @@ class PipedText:
             self.text = read_document(STDIN)
         else:
             self._is_silent = True
-            note("standard input is silent, so it is left out; `--file -` waits for it")
+            note("nothing arrived on standard input, so it is ignored; `--file -` waits for it")
 
     def check_none_came_late(self) -> None:
         if self._is_silent and select.select([sys.stdin], [], [], 0)[0] and sys.stdin.read(1):

@@ -51,7 +51,7 @@ class DrafterFlags(PlacementFlags):
 @dataclass(frozen=True)
 class ModelFlags(DrafterFlags):
     no_lookup: Annotated[bool, Option("--no-lookup", help="Guess with the drafter alone.")] = False
-    paper: Annotated[bool, Option("--paper", help="Draft as the authors' package does.")] = False
+    paper: Annotated[bool, Option("--paper", help="Draft as DFlash's authors do.")] = False
 
     def proposer(self, model: Model) -> Proposer:
         return model.proposer(self.drafter, lookup=not self.no_lookup, paper=self.paper)
@@ -71,9 +71,9 @@ class ModelFlags(DrafterFlags):
 class SamplingFlags:
     max_tokens: Annotated[int | None, Option(help="The most tokens in an answer.")] = None
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0
-    top_p: Annotated[float, Option(help="Sample within this share of the probability.")] = 1.0
-    top_k: Annotated[int, Option(help="Sample among so many tokens; 0 for all.")] = 0
-    seed: Annotated[int | None, Option(help="One seed gives one text.")] = None
+    top_p: Annotated[float, Option(help="Sample from this much probability mass.")] = 1.0
+    top_k: Annotated[int, Option(help="Sample from this many tokens; 0 for all.")] = 0
+    seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None
     thinking: ThinkingFlag = None
 
     def options(self, **more: Any) -> Options:

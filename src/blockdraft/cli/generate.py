@@ -23,7 +23,7 @@ def generate(
     source: ModelFlags,
     prompt: Annotated[
         str | None,
-        Argument(help="It follows any piped text. With --prompts, it goes before each row."),
+        Argument(help="Goes after any piped text. With --prompts, goes before each row."),
     ] = None,
     system: SystemFlag = None,
     documents: Annotated[
@@ -36,7 +36,7 @@ def generate(
         Option(metavar="FILE", help="Write the rows' answers to JSONL, or continue it."),
     ] = None,
     json_schema: Annotated[
-        str | None, Option(metavar="SCHEMA", help="Keep to this JSON schema: its text, or a file.")
+        str | None, Option(metavar="SCHEMA", help="A JSON schema for the answer, or its file.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     stop: Annotated[list[str] | None, Option(help="End the answer before this text.")] = None,
@@ -73,7 +73,7 @@ def _schema(given: str | None) -> Any:
     try:
         schema = json.loads(given if given.lstrip().startswith("{") else read_document(given))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise BlockdraftError(f"the schema is not JSON ({first_line(error)}); mend it") from error
+        raise BlockdraftError(f"the schema is not JSON ({first_line(error)}); fix it") from error
     if not isinstance(schema, dict):
         raise BlockdraftError('the schema is not a JSON object; give one like {"type": "object"}')
     return schema

@@ -24,16 +24,16 @@ def serve(
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
-        Option(metavar="URL", help="Let this site's pages in; may be given several times."),
+        Option(metavar="URL", help="Allow this site's web pages; may be given several times."),
     ] = None,
-    max_running: Annotated[int, Option(min=1, help="Answers at once.")] = Limits.running,
+    max_running: Annotated[int, Option(min=1, help="Answers in a batch.")] = Limits.running,
     max_waiting: Annotated[int, Option(min=0, help="Answers in the queue.")] = Limits.waiting,
     cache_mb: Annotated[
-        int | None, Option(min=1, help="For running answers; by default a third of free memory.")
+        int | None, Option(min=1, help="The KV cache; by default a third of free memory.")
     ] = None,
     prefix_cache_mb: Annotated[
         int | None,
-        Option(min=0, help="For finished answers; by default up to a quarter of free memory."),
+        Option(min=0, help="The prefix cache; by default up to a quarter of free memory."),
     ] = None,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs, with a page to try it at /."""

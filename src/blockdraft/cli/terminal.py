@@ -63,7 +63,7 @@ def progress_bars(*, shown: bool = True) -> "Progress":
 
 @contextmanager
 def counting(verb: str, things: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each so many done. A log gets lines in place of the bar."""
+    """Yields a function that advances a progress bar. Without a terminal, it logs lines."""
     with progress_bars() as progress:
         task = progress.add_task("", total=total, completed=done, status="")
         logged = time.monotonic()

@@ -96,7 +96,7 @@ class Exchange(Response):
         await send({"type": "http.response.body"})
 
     async def _updates(self) -> AsyncIterator[Update | None]:
-        """Until every answer has ended; None whenever there has long been no news."""
+        """Until every answer has ended; None whenever a keep-alive is due."""
         for answer in self._answers:
             self._start(answer)
         ended, total = 0, len(self._task.prompts) * self._task.choices

@@ -49,7 +49,7 @@ class Guard:
         while more:
             message = await receive()
             if message["type"] == "http.disconnect":
-                raise ApiError(408, "the request never came whole; send it again")
+                raise ApiError(408, "the request's body is incomplete; send it again")
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > limit:

@@ -53,7 +53,7 @@ class Reply(ABC):
     def update(self, update: Update) -> Iterable[str]: ...
 
     def ping(self) -> str:
-        """Something to send when there is no news."""
+        """A keep-alive event."""
         return ": waiting\n\n"
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What a request asks for, in no protocol's words, and the engine's requests that follow."""
+"""What a request asks for, independent of its protocol, and the engine's requests that follow."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

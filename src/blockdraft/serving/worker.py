@@ -65,7 +65,7 @@ class Worker:
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:
-        """The right to have so many tickets at a time. Only the event loop's thread takes these."""
+        """Reserve places in the queue. Only the event loop's thread calls this."""
         if self.stalled:
             raise ApiError(503, "the engine has stalled; restart the server")
         if self._places_taken + count > self.capacity:

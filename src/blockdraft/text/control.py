@@ -74,9 +74,9 @@ def _spellings(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def _branches(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Patterns for each first character and what may follow it.
+    """A trie as regular expressions: each first character, and what may follow it.
 
-    A flat list of hundreds of tokens would take seconds on a long text, and hold up all threads.
+    A flat list of hundreds of tokens would take seconds on a long text, and block all threads.
     """
     for first, group in groupby(sorted(texts), lambda text: text[0]):
         rests = [text[1:] for text in group]

@@ -66,7 +66,7 @@ def json_rule(schema: Node, style: Mapping[str, Any] = TIDY_JSON) -> str:
 class Grammar:
     """A rule for one answer, from a grammar in llguidance's dialect of Lark.
 
-    `usual` is a narrower grammar, of how the model tends to write. What it forces is only guessed.
+    `usual` is a narrower grammar, of the model's usual spacing. It only supplies guesses.
     """
 
     def __init__(self, vocabulary: Vocabulary, lark: str, usual: str | None = None) -> None:

@@ -28,7 +28,7 @@ _FORMATS = {"date-time", "time", "date", "duration"}
 _FORMATS |= {"email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _KINDS: dict[str, Any] = {"$ref": str, "type": str | list} | dict.fromkeys(_MAPS, dict)
 _KINDS |= dict.fromkeys(("anyOf", "oneOf", "allOf", "enum", "required"), list)
-# These restrict nothing, but for uniqueItems, which no grammar can express.
+# These restrict nothing, except uniqueItems, which no grammar can express.
 _DROPPED = {"$defs", "definitions", "$id", "$anchor", "$schema", "$comment", "x-guidance"}
 _DROPPED |= {"title", "description", "default", "examples", "uniqueItems"}
 _SHAPE = {"type", "properties", "required", "items", "additionalProperties", "enum", "const"}
@@ -172,7 +172,7 @@ def _merged(outer: Node, inner: Node) -> Node:
 def _simplified(given: Node) -> Node:
     """Other words for what generators such as Pydantic and Zod write."""
     node = dict(given)
-    if str(node.get("format")) not in _FORMATS:  # Any other is a remark, by the standard.
+    if str(node.get("format")) not in _FORMATS:  # The standard lets others be ignored.
         node.pop("format", None)
     if node.get("propertyNames") == {"type": "string"}:
         del node["propertyNames"]
@@ -217,4 +217,4 @@ def _number(reference: str) -> int:
 
 
 def refuse_schema(cause: str) -> NoReturn:
-    raise BlockdraftError(f"the JSON schema is unusable ({cause}); mend or simplify it")
+    raise BlockdraftError(f"the JSON schema is unusable ({cause}); fix or simplify it")

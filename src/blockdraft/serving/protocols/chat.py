@@ -102,7 +102,7 @@ class ResponseFormat(Format):
 
     def required_schema(self, param: str) -> Json | None:
         if self.json_schema and self.type != "json_schema":
-            raise ApiError(400, "a json_schema needs that type; set it", param)
+            raise ApiError(400, "a json_schema needs the type json_schema; set it", param)
         return Format.required_schema(self.json_schema or self, param)
 
 

@@ -24,7 +24,7 @@ _OFF_WHEN_EMPTY = """
     lora lora_path options functions audio moderation
 """
 _EMPTY: tuple[Any, ...] = (False, "", [], {})
-# Each with the values that ask for nothing.
+# Each with the values that turn it off.
 LACKING: dict[str, tuple[Any, ...]] = dict.fromkeys(_OFF_WHEN_EMPTY.split(), _EMPTY) | {
     "best_of": (1,),
     "length_penalty": (1,),

@@ -109,7 +109,7 @@ class Namespace(Fields):
 
 
 class WebSearch(Fields):
-    """Codex offers this unasked, but without access to the web. That one is left out."""
+    """Codex always lists this tool, by default without web access. That form is ignored."""
 
     type: Literal["web_search"]
     external_web_access: bool = True

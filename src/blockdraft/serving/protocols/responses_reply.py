@@ -53,7 +53,7 @@ class ResponsesReply(Reply):
                 yield self._event("response.output_item.done", output_index=part.index, item=item)
 
     def ping(self) -> str:
-        """Codex counts only events as signs of life."""
+        """Codex ignores SSE comments as keep-alives."""
         return self._event("response.in_progress", response=self._response("in_progress"))
 
     def closing(self) -> Iterator[str]:

@@ -22,13 +22,13 @@ _OTHER_MEMBER = ("string_type", "list_type", "dict_type", "int_type", "model_att
 class Fields(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     HARMLESS: ClassVar[frozenset[str]] = frozenset()  # Known, and without effect on the answer.
-    # What other servers obey and this one cannot, each with the values that ask for nothing.
+    # What other servers obey and this one cannot, each with the values that turn it off.
     LACKING: ClassVar[Mapping[str, Sequence[Any]]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, values: Any) -> Any:
-        """Null asks for nothing, in any field."""
+        """Null selects the default, in any field."""
         if not isinstance(values, dict):
             return values
         return {key: value for key, value in values.items() if value is not None}

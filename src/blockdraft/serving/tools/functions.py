@@ -69,7 +69,7 @@ class Function(NamedTuple):
                 words.append(word)
                 continue
             for kind in _types(branch):
-                # Only a quoted string can be held to limits, and only a strict tool is worth that.
+                # Limits need a JSON string, which is unusual here, so only strict tools get them.
                 if kind == "string" and not (self.strict and branch.keys() & _STRING_LIMITS):
                     any_text = True
                 else:

@@ -52,7 +52,7 @@ class Grammars:
         return Grammar(self.vocabulary, *(f"start: {before} calls\n{lark}" for lark in larks))
 
     def _compiled(self, functions: Sequence[Function]) -> list[str]:
-        """A model that is made to call has no style of its own to respect."""
+        """A forced call allows only the usual spacing, so more of it can be guessed."""
         write = partial(call_grammar, self._form, functions, parallel=self.parallel)
         try:
             larks = [write(usual=usual) for usual in ([True] if self._required else [False, True])]
@@ -62,7 +62,7 @@ class Grammars:
         return larks
 
     def _usable(self, function: Function) -> Function:
-        """A tool that is not strict goes without the keywords that cannot be compiled."""
+        """A tool that is not strict falls back to its shape if its schema does not compile."""
         try:
             self._compiled([function])
         except BlockdraftError as error:

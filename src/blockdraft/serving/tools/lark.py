@@ -159,7 +159,7 @@ class _Arguments:
         """Qwen's `<parameter=NAME>`. Each value's end takes the next tag's `<` with it."""
         lark = self._lark
         if self._function.strict and (keys := node.keys() - _PLAIN_OBJECT):
-            refuse_schema(f"this model's calls cannot be held to {min(keys)!r:.40}")
+            refuse_schema(f"this model's call format cannot enforce {min(keys)!r:.40}")
         newline = exact("\n", "")
         opened, closed = lark.text(newline), lark.text(newline + exact(END_OF_VALUE))
 

@@ -1,4 +1,4 @@
-"""The rule that leaves an answer free until a call opens, or holds all of it to calls and JSON."""
+"""The rule that constrains an answer: from where a call opens, or throughout if it must."""
 
 import codecs
 from collections.abc import Sequence

@@ -30,7 +30,7 @@ def field_name(header: object) -> str:
 
 
 def conversation_in(row: dict[str, Any], strays: Collection[str]) -> tuple[Conversation, list[str]]:
-    """And the filled fields that are no part of it. `strays` are those that most rows lack."""
+    """Also returns the fields that it left out. `strays` are the fields that most rows lack."""
     cells = _filled(row)  # Each is taken out as it is used.
     main = next((name for name in PROMPT_FIELDS if name in cells), None)
     if main is None:
@@ -102,7 +102,9 @@ def _message(turn: Any) -> dict[str, Any]:
     if speaker in _CALLERS:
         calls, content = content, ""
     if not isinstance(content, str) or not cells.keys().isdisjoint(SHARED_FIELDS):
-        raise BlockdraftError("a message's content must be text, and hold all that it says")
+        raise BlockdraftError(
+            "a message's content must be text, with no other text field beside it"
+        )
     message = _turn(role, content) | ({"tool_calls": _list(calls, "a tool call")} if calls else {})
     return message | {name: cells[name] for name in _KEPT_IN_MESSAGES if name in cells}
 

@@ -63,7 +63,7 @@ def read_rows(source: str, *, skip_unusable: bool, limit: int | None = None) -> 
             logger.info("%s: read %s rows", source, f"{number:,}")
             reported = time.monotonic()
     if fault and not (usable and skip_unusable):
-        raise BlockdraftError(f"{fault}; mend or remove it")
+        raise BlockdraftError(f"{fault}; fix or remove it")
     if not usable:
         raise BlockdraftError(f"{source} holds no prompts; give a file that has some")
     if fault:

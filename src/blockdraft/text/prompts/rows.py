@@ -55,7 +55,7 @@ def _json_values(path: Path, file: TextIO) -> Rows:
                 return
             line += text.count("\n", start, getattr(error, "pos", 0)) * (path.suffix == ".json")
             cause = getattr(error, "msg", "a repeated field, nested too deeply, or a huge number")
-            raise BlockdraftError(f"{path}, line {line}: not JSON ({cause}); mend it") from error
+            raise BlockdraftError(f"{path}, line {line}: not JSON ({cause}); fix it") from error
         yield line, value
         line += text.count("\n", start, end)
 
@@ -67,7 +67,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _listed_rows(value: Any) -> list[Any] | None:
-    """The rows in a file's only value: a list, or an object with a list and what they share."""
+    """The rows of a JSON list, or of an object that wraps one and adds fields to every row."""
     fields = {field_name(key): x for key, x in value.items()} if isinstance(value, dict) else {}
     if (fields.keys() - _WRAPPERS).isdisjoint(PROMPT_FIELDS):
         value = next((x for name, x in fields.items() if name in _WRAPPERS), value)
@@ -103,6 +103,6 @@ def hub_rows(name: str, file: str | None = None) -> Rows:
         else:
             rows = datasets.load_dataset(repo, config or None, split=split or "train")
             yield from zip(repeat(0), rows)
-    except Exception as error:  # The hub, the network and the formats each have their own.
+    except Exception as error:  # The hub, the network and the formats raise different types.
         cause = first_line(error)
         raise BlockdraftError(f"cannot load {repo} ({cause}); check its name and split") from error

@@ -35,7 +35,7 @@ def table_rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
             row = dict(zip(names, map(str.strip, cells + [""] * len(header)), strict=False))
-            if cells == [""] and not is_wide:  # A row of its own, unless only such follow.
+            if cells == [""] and not is_wide:  # An empty prompt, unless the file ends so.
                 empty.append((line, row))
             elif any(row.values()) and cells != header:
                 yield from (*empty, (line, {k: v for k, v in row.items() if v or k.strip()}))
