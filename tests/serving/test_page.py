@@ -52,7 +52,7 @@ def test_guesses_differ_in_more_than_colour(page):
     lines = page.locator(".legend span").evaluate_all(
         "all => all.map(getComputedStyle).map(x => x.textDecorationLine + x.textDecorationStyle)"
     )
-    assert len(set(lines)) == len(lines) == 3
+    assert len(set(lines)) == len(lines) == 4
 
 
 def test_an_edited_prompt_is_the_one_compared(page, actor):
