@@ -129,6 +129,14 @@ def test_one_conversation_is_one_prompt_on_every_route(actor):
     assert all(text in second for text in ("Be brief.", "Two cities.", "Lima", "Rain", "So?"))
 
 
+@pytest.mark.parametrize("failure", [{"is_error": True}, {"status": "failed"}])
+def test_a_tools_examples_and_its_failure_reach_the_model(actor, failure):
+    tools = [OFFERS[MESSAGES]["tools"][0] | {"input_examples": [{"city": "Lima"}]}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "No city"} | failure
+    post(actor, MESSAGES, {"messages": [{"role": "user", "content": [result]}], "tools": tools})
+    assert "Lima" in actor.prompts[0] and "Error: No city" in actor.prompts[0]
+
+
 def test_codexs_tools_are_taken_and_a_function_is_called_with_its_namespace(actor):
     actor.says = CALL.format("Oslo").replace("weather", "sky__weather")
     tools = [{"type": "namespace", "name": "sky", "tools": OFFERS[RESPONSES]["tools"]}]

@@ -72,11 +72,11 @@ def _standard(given: Message, short_ids: bool, channels: bool) -> Message:
 
 
 def _standard_call(given: Mapping[str, Any], short_ids: bool) -> Mapping[str, Any]:
-    call = dict(given) if "function" in given else {"type": "function", "function": given}
+    call: Any = dict(given) if "function" in given else {"type": "function", "function": given}
     function = dict(call["function"])
     arguments = function.get("arguments", function.pop("parameters", None))  # As Llama 3 has them.
     call["function"] = {**function, "arguments": _arguments(arguments)}
-    return call | ({"id": _short_id(call.get("id"))} if short_ids else {})
+    return {**call, **({"id": _short_id(call.get("id"))} if short_ids else {})}
 
 
 def _arguments(given: Any) -> Any:

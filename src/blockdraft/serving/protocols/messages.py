@@ -61,6 +61,7 @@ class ToolResult(_Block):
     tool_use_id: str
     content: Items[Text] | str = ""
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
 
 class Message(Fields):
@@ -73,7 +74,8 @@ class Message(Fields):
         message: Json = {"role": self.role, "content": blocks if isinstance(blocks, str) else ""}
         for block in () if isinstance(blocks, str) else blocks:
             if isinstance(block, ToolResult):
-                text = "Error: " * block.is_error + _text(block.content)
+                failed = block.is_error or block.status == "failed"
+                text = "Error: " * failed + _text(block.content)
                 yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
             elif isinstance(block, ToolUse):
                 call = tool_call(block.id, block.name, block.input)
@@ -90,6 +92,13 @@ class Tool(Function):
     HARMLESS = frozenset(["cache_control", "defer_loading", "eager_input_streaming"])
     type: Literal["custom"] = "custom"  # The others run on Anthropic's side, or have no schema.
     parameters: Json | None = Field(None, alias="input_schema")
+    input_examples: Items[Json] = Field([])
+
+    def with_examples(self) -> Function:
+        """Templates have no place for them but the description."""
+        examples = [f"Example: {json.dumps(x, ensure_ascii=False)}" for x in self.input_examples]
+        description = joined(filter(None, [self.description, *examples]))
+        return self.model_copy(update={"description": description or None})
 
 
 class ToolChoice(Fields):
@@ -140,7 +149,7 @@ class MessagesBody(Conversation):
         )
         named = choice.type == "tool"
         offer = Offer(
-            self.tools,
+            [tool.with_examples() for tool in self.tools],
             _MODES[choice.type],
             [choice.name] if named else None,
             parallel=not (named or choice.disable_parallel_tool_use),
