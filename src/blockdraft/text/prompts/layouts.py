@@ -102,9 +102,7 @@ def _message(turn: Any) -> dict[str, Any]:
     if speaker in _CALLERS:
         calls, content = content, ""
     if not isinstance(content, str) or not cells.keys().isdisjoint(SHARED_FIELDS):
-        raise BlockdraftError(
-            "a message's content must be text, with no other text field beside it"
-        )
+        raise BlockdraftError("a message's content must be text, with no other text field")
     message = _turn(role, content) | ({"tool_calls": _list(calls, "a tool call")} if calls else {})
     return message | {name: cells[name] for name in _KEPT_IN_MESSAGES if name in cells}
 
