@@ -68,9 +68,14 @@ class FloatBlock {
 template <class Dot, Index kGroups>
 void quantize_inputs(const float* x, Index width, void* inputs) {
   auto* out = static_cast<InputBlock<kGroups>*>(inputs);
-  for (Index index = 0; index < ceil_div(width, kQuantBlock); ++index, ++out) {
+  const Index blocks = ceil_div(width, kQuantBlock);
+  // In one loop, a block's chain of steps would be too long to overlap with the next block's.
+  for (Index index = 0; index < blocks; ++index) {
+    out[index].scale = FloatBlock(x, width, index).tightest_scale();
+  }
+  for (Index index = 0; index < blocks; ++index, ++out) {
     const FloatBlock block(x, width, index);
-    const float scale = out->scale = block.tightest_scale();
+    const float scale = out->scale;
     for (Index group = 0; group < kGroups; ++group) {
       const auto sums = fold<4>(block.round(scale, out->values, group, kGroups), kAdd);
       const float first = sums[0] + sums[1], second = sums[2] + sums[3];

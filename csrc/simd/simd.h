@@ -110,7 +110,11 @@ BLOCKDRAFT_INLINE Halves narrow_float16(Floats v) {
 }
 
 BLOCKDRAFT_INLINE void store_low_bytes(int8_t* target, Ints v) {
-#if defined(BLOCKDRAFT_256_BITS)
+#if defined(BLOCKDRAFT_512_BITS)
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v));
+#elif defined(__aarch64__)
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(int32x4_t(v)), int16x4_t{}));
+#elif defined(BLOCKDRAFT_256_BITS)
   const __m256i runs = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
   const Ints bytes = Ints(_mm256_permutevar8x32_epi32(runs, __m256i(Ints{0, 4})));
 #else
