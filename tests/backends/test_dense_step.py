@@ -16,7 +16,10 @@ from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
+from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
+
+OTHER_GRAPHS = 1 + 4 * 2  # Committing, and each method of choosing for one row and for many.
 
 
 class Tape:
@@ -45,7 +48,7 @@ class Tape:
                 args, kwargs = tree_map(lambda x: fresh.get(id(x), x), inputs)
                 new = operation(*args, **kwargs)
                 fresh.update(zip(map(id, tree_leaves(old)), tree_leaves(new), strict=True))
-            for tensor in tree_leaves(result):
+            for tensor in filter(torch.is_tensor, tree_leaves(result)):
                 tensor.copy_(fresh[id(tensor)])
             return result
 
@@ -101,21 +104,36 @@ def test_a_row_has_the_same_bits_drafted_or_plain(name, dtype, start):
 def test_graphs_are_made_at_the_start_and_change_no_bit():
     made, text, tape = small(dtype=torch.bfloat16), tiny.tokens(270), Tape()
     direct, replayed = (DenseTarget(made, "tiny", fixed=True) for _ in range(2))
-    assert replayed.record_graphs(tape) and tape.recorded == 3
+    assert replayed.record_graphs(tape) and tape.recorded == 3 + OTHER_GRAPHS
     np.testing.assert_array_equal(drafted_rows(replayed, text, 245), plain_rows(direct, text, 245))
-    assert tape.recorded == 3 and tape.replayed
+    assert tape.recorded == 3 + OTHER_GRAPHS and tape.replayed
 
 
 def test_sequences_take_turns_in_the_graphs_cache_and_outgrow_it(monkeypatch):
     direct, replayed = (DenseTarget(small(), "tiny", fixed=True) for _ in range(2))
     monkeypatch.setattr(replayed, "available_memory", lambda: 0)
-    assert replayed.record_graphs(tape := Tape()) and tape.recorded == 1
+    assert replayed.record_graphs(tape := Tape()) and tape.recorded == 1 + OTHER_GRAPHS
     texts = tiny.tokens(246), tiny.tokens(9, 1)
     caches = {x: [prefill(x, text) for text in texts] for x in (direct, replayed)}
     for turn in range(24):
         ours, theirs = (tiny.feed(x, caches[x][turn % 2], [turn])[0] for x in caches)
         np.testing.assert_array_equal(ours, theirs)
     assert 12 < tape.replayed < 24
+
+
+@pytest.mark.parametrize(
+    "limits", [{"temperature": 0}, {}, {"top_k": 5, "top_p": 0.8}, {"top_p": 0.7, "min_p": 0.2}]
+)
+def test_the_graphs_choose_and_commit_as_the_host_does(limits, monkeypatch):
+    direct, replayed = (DenseTarget(small(), "tiny", fixed=True) for _ in range(2))
+    replayed.record_graphs(Tape())
+    replayed.chooses_on_device = True
+    request = Request([1, 2, 3], 20, Sampling(**{"temperature": 0.9, "seed": 2**64 - 5} | limits))
+    expected, oracle = oracle_for(direct, request, 0.6)
+    monkeypatch.setattr("blockdraft.backends.pytorch.target.choose", None)
+    assert tiny.run(replayed, None, request).tokens == expected.tokens
+    monkeypatch.undo()
+    assert tiny.run(replayed, EagerTreeProposer(oracle), request).tokens == expected.tokens
 
 
 def test_jobs_join_and_leave_the_one_that_the_graphs_serve():

@@ -103,13 +103,18 @@ class TorchTarget(ABC, Generic[CacheT]):
         chosen = []
         for (cache, tree, num_logits, sampling), x in zip(segments, logits, strict=True):
             positions = cache.length + 1 + np.array(tree.depths)[len(tree) - num_logits :]
-            chosen.append(choose(x.float(), sampling or Sampling(), upload(positions, x.device)))
+            chosen.append(
+                self._choose(x.float(), sampling or Sampling(), torch.from_numpy(positions))
+            )
         choices = np.split(to_numpy(torch.cat(chosen)), np.cumsum([len(x) for x in logits[:-1]]))
         outputs = [
             TargetOutput(_RemoteRows(x.float()), taker, tokens.tolist().__getitem__)
             for x, taker, tokens in zip(logits, takers, choices, strict=True)
         ]
         return outputs, [-1 not in tokens for tokens in choices]
+
+    def _choose(self, logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
+        return choose(logits, sampling, positions)
 
     def available_memory(self) -> int:
         on_cuda = self.device.type == "cuda"

@@ -2,9 +2,12 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
+from blockdraft.backends.pytorch.dense.graphs import Graph, Recorder
 from blockdraft.backends.pytorch.tensors import upload
 
 SMALLEST_BUCKET = 256
@@ -20,6 +23,7 @@ class DenseCache:
     def __init__(self, data: Tensor) -> None:
         self.data = data  # [layers, 2, kv_heads, capacity, head_dim]
         self.length = 0
+        self.home: Home | None = None  # Set while `data` is the home's.
 
     @property
     def capacity(self) -> int:
@@ -30,7 +34,7 @@ class DenseCache:
 
     def move_to(self, data: Tensor) -> None:
         data[..., : self.length, :] = self.data[..., : self.length, :]
-        self.data = data
+        self.data, self.home = data, None
 
     def reserve(self, slots: int) -> None:
         if slots > self.capacity:
@@ -47,9 +51,12 @@ class DenseCache:
 
     def commit(self, path: Sequence[int]) -> None:
         if path[-1] >= len(path):
-            kept = upload([self.length + row for row in path], self.data.device)
-            slots = slice(self.length, self.length + len(path))
-            self.data[..., slots, :] = self.data.index_select(3, kept)
+            moves = self.length + torch.tensor([*enumerate(path)])
+            if self.home and len(path) <= self.home.rows:
+                # The padding repeats the root, which stays where it is.
+                self.home.move(torch.cat([moves, moves[:1].expand(self.home.rows - len(path), 2)]))
+            else:
+                _move(self.data, upload(moves, self.data.device))
         self.length += len(path)
 
     def take_back(self) -> bool:
@@ -57,20 +64,29 @@ class DenseCache:
         return True
 
 
+def _move(data: Tensor, moves: Tensor) -> None:
+    """Each row of `moves` has a slot, and the slot to copy into it."""
+    data.index_copy_(3, moves[:, 0], data.index_select(3, moves[:, 1]))
+
+
 class Home:
     """A graph is tied to addresses, so the sequence that it serves moves into this one tensor."""
 
-    def __init__(self, data: Tensor) -> None:
-        self.data = data
+    def __init__(self, data: Tensor, recorder: Recorder, rows: int) -> None:
+        self.data, self.rows = data, rows
+        self.move = Graph(
+            recorder, partial(_move, data), data.new_zeros(rows, 2, dtype=torch.int64)
+        )
         self._caches = weakref.WeakSet[DenseCache]()
 
     def admit(self, cache: DenseCache, slots: int) -> bool:
         """Whether `cache` lives here now, as it can if there are so many `slots`."""
-        if cache.data is not self.data and slots <= self.data.shape[3]:
+        if not cache.home and slots <= self.data.shape[3]:
             for other in self._caches:
-                if other.data is self.data:
+                if other.home:
                     other.move_to(other.blank(bucket(other.length + 1)))
             cache.move_to(self.data)
+            cache.home = self
             cache.take_back()
             self._caches.add(cache)
-        return cache.data is self.data
+        return cache.home is self

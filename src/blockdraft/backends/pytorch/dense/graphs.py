@@ -1,9 +1,10 @@
 """Recording a function's kernels once, to launch them again as one CUDA graph."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -36,3 +37,18 @@ class Recorder:
             return result
 
         return replay
+
+
+class Graph(Generic[T]):
+    """A function of tensors, recorded on `inputs`. A call copies its arguments into those."""
+
+    @torch.no_grad()
+    def __init__(self, recorder: Recorder, function: Callable[..., T], *inputs: Tensor) -> None:
+        self._inputs = inputs
+        self._replay = recorder.record(lambda: function(*inputs))
+
+    def __call__(self, *arguments: Tensor) -> T:
+        """An argument may be short of rows. The other rows keep whatever they held."""
+        for own, given in zip(self._inputs, arguments, strict=True):
+            own[: len(given)].copy_(given, non_blocking=own.is_cuda)
+        return self._replay()

@@ -46,13 +46,13 @@ class FixedStep:
         self._graphs: dict[int, Callable[[], Result]] = {}
 
     @torch.no_grad()
-    def record(self, recorder: Recorder, home: Home) -> None:
-        """Make a graph for each bucket that `home` can hold."""
-        graphs, span = {}, home.data.shape[3]
+    def record(self, recorder: Recorder, data: Tensor) -> None:
+        """Make a graph for each bucket that a cache in `data` can hold."""
+        graphs, span = {}, data.shape[3]
         while span >= SMALLEST_BUCKET:  # The largest goes first, and leaves memory for the rest.
-            graphs[span] = recorder.record(partial(self._run, home.data, span))
+            graphs[span] = recorder.record(partial(self._run, data, span))
             span //= 2
-        self._home, self._graphs = home, graphs
+        self._home, self._graphs = Home(data, recorder, self.rows), graphs
 
     def __call__(
         self, cache: DenseCache, tree: Tree, taps: tuple[int, ...]

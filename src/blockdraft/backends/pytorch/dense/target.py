@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from blockdraft.arrays import Array
-from blockdraft.backends.pytorch.dense.cache import SMALLEST_BUCKET, DenseCache, Home, bucket
-from blockdraft.backends.pytorch.dense.graphs import Recorder
+from blockdraft.backends.pytorch.dense.cache import SMALLEST_BUCKET, DenseCache, bucket
+from blockdraft.backends.pytorch.dense.graphs import Graph, Recorder
 from blockdraft.backends.pytorch.dense.layers import Layers, features_of
 from blockdraft.backends.pytorch.dense.step import WINDOW, FixedStep
+from blockdraft.backends.pytorch.sampling import Method, settings
 from blockdraft.backends.pytorch.target import TorchTarget, visibility
 from blockdraft.backends.pytorch.tensors import upload
 from blockdraft.engine.protocols import Segment
+from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import first_line
 
 logger = logging.getLogger(__name__)
@@ -42,6 +45,8 @@ class DenseTarget(TorchTarget[DenseCache]):
         is_fixed = fixed or compiler or self.device.type == "cuda"
         self._step = FixedStep(model, self.device, compiler) if is_fixed else None
         self._layers = Layers(model.model)
+        self._choosers: dict[tuple[Method, int], Graph[Tensor]] = {}
+        self.recorder: Recorder | None = None  # Set once the step replays as graphs.
 
     def record_graphs(self, recorder: Recorder) -> bool:
         """Whether it could. Adapters can be switched, and quantised layers may ask the host."""
@@ -51,11 +56,28 @@ class DenseTarget(TorchTarget[DenseCache]):
         room = self.available_memory() // _HOME_SHARE // self.cache_bytes_per_token
         slots = min(room // 2, self.max_positions, _LARGEST_HOME)
         try:
-            self._step.record(recorder, Home(self.new_cache(slots).data))
+            self._step.record(recorder, self.new_cache(slots).data)
+            self._record_choosers(recorder, self._step.rows)
         except RuntimeError as error:
             logger.warning("going on without CUDA graphs, more slowly: %s", first_line(error))
             return False
+        self.recorder = recorder
         return True
+
+    def _record_choosers(self, recorder: Recorder, rows: int) -> None:
+        logits = torch.zeros(rows, self.vocab_size, device=self.device)
+        positions = torch.zeros(rows, dtype=torch.int64, device=self.device)
+        rest = [x.to(self.device) for x in settings(Sampling(1, top_k=1), self.vocab_size)]
+        for method, size in product(Method.every(self.vocab_size), (rows, 1)):
+            inputs = logits[:size], positions[:size], *rest
+            self._choosers[method, size] = Graph(recorder, method.choose, *inputs)
+
+    def _choose(self, logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
+        rows, method = len(logits), Method.of(sampling, self.vocab_size)
+        if not (self.recorder and self._step and 0 < rows <= self._step.rows):
+            return super()._choose(logits, sampling, positions)
+        graph = self._choosers[method, 1 if rows == 1 else self._step.rows]
+        return graph(logits, positions, *settings(sampling, self.vocab_size))[:rows].clone()
 
     def new_cache(self, expected_length: int) -> DenseCache:
         heads = self.identity.layers, 2, self.config.num_key_value_heads
