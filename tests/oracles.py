@@ -34,7 +34,7 @@ class Oracle:
     def extend(self, context, chunks):
         context[0] += sum(map(len, chunks))
 
-    def draft(self, contexts, texts):
+    def draft(self, contexts, texts, depth=None):
         self.drafts += 1
         return [self._draft(length + 1) for (length,) in contexts]
 

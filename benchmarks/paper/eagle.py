@@ -142,7 +142,7 @@ class EagleDrafter:
     def extend(self, context, chunks):
         context.unread += chunks
 
-    def draft(self, contexts, texts):
+    def draft(self, contexts, texts, depth=None):
         return [self._draft(*pair) for pair in zip(contexts, texts, strict=True)]
 
     def advance(self, cache, tokens, states=None):

@@ -16,8 +16,10 @@ from blockdraft import LLM, BlockdraftError
 from blockdraft.api.loading import Model, Placement
 from blockdraft.drafters.catalog import published_drafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint, save_drafter
+from blockdraft.drafters.spellings import standardised
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.request import Request
+from blockdraft.formats.fields import Fields
 
 PUBLISHED = [
     pytest.param(p, id=p.stem) for p in sorted(Path(__file__).parent.glob("configs/*.json"))
@@ -49,20 +51,15 @@ CONFIGS = {
 }
 
 
-@pytest.fixture(scope="module", params=["native", "torch"])
-def loaded(request, folder):
-    return Model.load(folder, Placement(request.param, "cpu", 1))
-
-
-def draft_of(model, path, paper=True):
-    """The draft after TEXT, whose features arrive in two parts."""
+def draft_of(model, path, paper=True, depth=None, text=TEXT):
+    """The draft after `text`, whose features arrive in two parts."""
     drafter = model.drafter(DrafterCheckpoint(path), paper=paper)
-    _, features = tiny.feed(model.target, model.target.new_cache(0), TEXT[:-1], drafter.taps)
+    _, features = tiny.feed(model.target, model.target.new_cache(0), text[:-1], drafter.taps)
     context = drafter.new_context()
     drafter.extend(context, [features[:20], features[20:33]])
-    drafter.draft([context], [TEXT[:34]])
+    drafter.draft([context], [text[:34]])
     drafter.extend(context, [features[33:]])
-    return drafter.draft([context], [TEXT])[0]
+    return drafter.draft([context], [text], depth)[0]
 
 
 def scores_of(draft, vocab_size=tiny.VOCAB):
@@ -135,11 +132,6 @@ def test_drafting_in_a_batch_equals_drafting_alone(loaded, drafter_folder):
 
     prompts = [tiny.tokens(length, length) for length in (60, 3, 17)]
     assert second_trees(prompts) == [second_trees([prompt])[0] for prompt in prompts]
-
-
-@pytest.fixture
-def unquantised(monkeypatch):
-    monkeypatch.setattr("blockdraft.backends.native.backbone.FORMAT", None)
 
 
 def test_a_trimmed_vocabulary_applies_except_in_paper_mode(loaded, unquantised, tmp_path):
@@ -274,7 +266,7 @@ def test_a_published_config_drafts_at_a_small_scale(name, tmp_path):
     config["dflash_config"]["mask_token_id"] = tiny.MASK
     if "attention_sink_bias" in config["dflash_config"]:
         with pytest.raises(BlockdraftError, match="attention_sink_bias"):
-            tiny.drafter_weights(config)
+            standardised(Fields(config, name))
         return
     path = tiny.save_random_drafter(tmp_path / "drafter", config)
     made = tiny.model(num_hidden_layers=config["num_target_layers"], initializer_range=0.05)
@@ -295,7 +287,8 @@ ZEROS = np.zeros(3, np.float32)
         ({}, {"norm.weight": ZEROS}, "norm.weight .* has shape"),
         ({"architectures": ["Eagle3DraftModel"]}, {}, "Eagle3DraftModel"),
         ({"attention_sink_bias": True}, {}, "attention_sink_bias"),
-        ({"rope_is_neox_style": False}, {}, "rope_is_neox_style"),
+        ({"rope_is_neox_style": "no"}, {}, "rope_is_neox_style"),
+        ({"projector_type": "domino"}, {}, "projector_type"),
         ({"markov_rank": 8}, {}, "markov_rank"),
         (DSPARK | {"markov_head_type": "rnn"}, {}, "rnn"),
         ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
@@ -372,7 +365,8 @@ def test_another_fine_tune_or_template_gets_a_warning(loaded, model, caplog, dif
 def test_auto_takes_the_published_drafter(reference, drafter_folder, monkeypatch, caplog, tmp_path):
     asked = []
     monkeypatch.setattr(
-        "blockdraft.drafters.checkpoint.locate", lambda name: asked.append(name) or drafter_folder
+        "blockdraft.drafters.checkpoint.locate",
+        lambda name, **_: asked.append(name) or drafter_folder,
     )
     monkeypatch.setattr("blockdraft.drafters.catalog.bundled_drafter", lambda identity: None)
     qwen = Model.load(tiny.save(reference, tmp_path / "Qwen3-4B"), Placement(threads=1))
@@ -393,6 +387,8 @@ QWEN3_4B = {"hidden_size": 2560, "layers": 36, "vocab_size": 151936, "max_positi
         ({"name": "mine", **QWEN3_4B, "max_positions": 32768}, None),
         ({"name": "unsloth/Qwen3-8B-GGUF:UD-Q4_K_XL"}, "Qwen3-8B-DFlash-b16"),
         ({"name": "a/Qwen3-8B.Q8_0-00001-of-00002.gguf"}, "Qwen3-8B-DFlash-b16"),
+        ({"name": "Qwen/Qwen3-14B-GGUF:Q4_K_M"}, "deepseek-ai/dspark_qwen3_14b_block7"),
+        ({"name": "LFM2.5-2.6B-Q4_0.gguf"}, "LiquidAI/LFM2.5-2.6B-DSpark"),
         ({"name": "sha256-1", "aliases": ("Meta Llama 3.1 8B Instruct",)}, "DFlash-UltraChat"),
     ],
 )
@@ -404,7 +400,7 @@ def test_a_published_drafter_is_found_under_any_name(target, facts, repo):
 def test_a_models_name_never_changes_thinking(
     reference, drafter_folder, monkeypatch, caplog, tmp_path
 ):
-    monkeypatch.setattr("blockdraft.drafters.checkpoint.locate", lambda name: drafter_folder)
+    monkeypatch.setattr("blockdraft.drafters.checkpoint.locate", lambda name, **_: drafter_folder)
     folder = tiny.save(reference, tmp_path / "Qwen3-4B")
     thinks = tiny.TEMPLATE.replace("if enable_thinking", "if enable_thinking | default(true)")
     tiny.tokenizer(thinks).save_pretrained(folder)

@@ -6,7 +6,6 @@ import tiny
 import torch
 
 from blockdraft import LLM, BlockdraftError
-from blockdraft.api.loading import Model, Placement
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.drafters.eight_bit import in_eight_bits
 from blockdraft.engine.propose.drafting import ChainProposer
@@ -25,11 +24,6 @@ def relay_config(width=20, **changes):
     own = {"target_hidden_size": 48, "relay_size": 13, "target_layer_ids": [1, 3], "block_size": 4}
     changes |= {"architectures": ["RelayDraftModel"], "hidden_size": width, "is_causal": True}
     return tiny.drafter_config(own=own, **changes)
-
-
-@pytest.fixture(scope="module", params=["native", "torch"])
-def loaded(request, folder):
-    return Model.load(folder, Placement(request.param, "cpu", 1))
 
 
 def student_and_example(target, path):

@@ -66,7 +66,7 @@ class Simulation:
         simulation = self
 
         class Costly(Oracle):
-            def draft(self, contexts, texts):
+            def draft(self, contexts, texts, depth=None):
                 simulation.now += 0.1 * simulation._cost(len(texts))
                 return super().draft(contexts, texts)
 
@@ -221,3 +221,16 @@ def test_arrivals_under_load_do_not_wake_a_resting_drafter(monkeypatch):
             engine.submit(Request(RANDOM_TEXT[:1], 80))
         engine.step()
     assert drafter.drafts < 60
+
+
+@pytest.mark.parametrize(("accuracy", "least", "most"), [(0.4, 4, 4), (0.97, 9, 16)])
+def test_a_block_is_as_long_as_the_trees_can_use(monkeypatch, accuracy, least, most):
+    class Shortened(Oracle):
+        def draft(self, contexts, texts, depth=None):
+            self._depth = min(depth, 15)
+            return super().draft(contexts, texts)
+
+    proposer = TreeProposer(Shortened(RANDOM_TEXT, accuracy), lookup=False)
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 1 + 0.03 * rows)
+    tiny.run(simulation, proposer, Request(RANDOM_TEXT[:1], 600))
+    assert least <= int(proposer.depth) <= most

@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 
 from blockdraft import BlockdraftError
+from blockdraft.formats.gguf.choice import drafters_in
 from blockdraft.formats.hub import locate
 
 COMMIT = "a" * 40
@@ -100,6 +101,15 @@ def test_what_is_cached_does_not_change_the_default(hub):
     hub.offer(*QUANTS)
     locate("o/r:Q8_0")
     assert locate("o/r").name == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("repo", "file"), [("o/r", "dflash-Q4_K_M.gguf"), ("o/r-DSpark-GGUF", "m-Q4_K_M.gguf")]
+)
+def test_a_drafter_is_told_from_the_model_beside_it(hub, repo, file):
+    hub.offer(*QUANTS)
+    assert locate(f"{repo}:Q4_K_M").name == "m-Q4_K_M.gguf"
+    assert locate(f"{repo}:Q4_K_M", wanted=drafters_in(repo)).name == file
 
 
 def test_a_missing_part_is_fetched(hub):

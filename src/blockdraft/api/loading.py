@@ -19,6 +19,8 @@ from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.drafters.catalog import find_drafter, thinking_of
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.rare import character_tokens
+from blockdraft.drafters.trial import ScaleTrial
 from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.propose.speculation import TreeProposer
@@ -131,6 +133,8 @@ class Model:
             logger.info("this drafter learnt from answers with %s, and guesses those best", flag)
         if paper:
             return ChainProposer(loaded)
+        if len(scales := checkpoint.embedding_scales(self.target.identity)) > 1:
+            loaded = ScaleTrial(loaded, scales)
         return TreeProposer(loaded, lookup=lookup, forks=self.target.forks)
 
     def find_drafter(self, drafter: Name) -> DrafterCheckpoint | None:
@@ -141,8 +145,11 @@ class Model:
         target: Any = self.target
         require_room(checkpoint.name, checkpoint.tensors.nbytes, target.available_memory())
         is_relay = checkpoint.config.arch == "relay"
+        if isinstance(target, NativeTarget) and is_relay:
+            return NativeRelay(checkpoint, target, paper=paper)
         if isinstance(target, NativeTarget):
-            return (NativeRelay if is_relay else NativeDrafter)(checkpoint, target, paper=paper)
+            expected = () if checkpoint.ranking else character_tokens(self.tokenizer)
+            return NativeDrafter(checkpoint, target, paper=paper, expected=expected)
         from blockdraft.backends.pytorch.drafter import TorchDrafter, TorchRelay
 
         return (TorchRelay if is_relay else TorchDrafter)(checkpoint, target, paper=paper)

@@ -42,7 +42,7 @@ class PlacementFlags:
 @dataclass(frozen=True)
 class DrafterFlags(PlacementFlags):
     model: Annotated[str, Option(help="A GGUF file, a folder or a hub id.")] = DEFAULT_MODEL
-    drafter: Annotated[str, Option(help="auto, none, lookup, a hub id or a folder.")] = "auto"
+    drafter: Annotated[str, Option(help="auto, none, lookup, a hub id or a path.")] = "auto"
 
     def load(self) -> Model:
         return Model.load(self.model, self.placement)

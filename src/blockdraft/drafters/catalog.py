@@ -1,4 +1,4 @@
-"""Which drafter belongs to which model: those that ship here, and the authors' published ones."""
+"""Which drafter belongs to which model: those that ship here, and published ones."""
 
 import logging
 import os
@@ -21,17 +21,26 @@ _BUNDLED = Path(__file__).parent / "bundled"
 class Published(NamedTuple):
     repo: str
     thinking: bool | None = None  # The mode that it was trained for, if only one.
+    alternative: str | None = None  # DeepSpec's DSpark drafter for the same model.
+
+
+def _deepspec(model: str) -> str:
+    return f"deepseek-ai/dspark_{model}_block7"
 
 
 _DFLASH = (
     *(f"Qwen3.5-{size}" for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B")),
     *("Qwen3.6-27B", "Qwen3.6-35B-A3B", "Qwen3-Coder-Next"),
-    *("gpt-oss-20b", "gpt-oss-120b", "Kimi-K2.5", "gemma-4-31B-it"),
+    *("gpt-oss-20b", "gpt-oss-120b", "Kimi-K2.5", "gemma-4-26B-A4B-it", "gemma-4-31B-it"),
 )
+_DSPARK = ("LFM2.5-1.2B-Instruct", "LFM2.5-2.6B")
 _PUBLISHED = {
     **{name: Published(f"z-lab/{name}-DFlash") for name in _DFLASH},
-    "Qwen3-4B": Published("z-lab/Qwen3-4B-DFlash-b16", thinking=False),
-    "Qwen3-8B": Published("z-lab/Qwen3-8B-DFlash-b16", thinking=False),
+    **{name: Published(f"LiquidAI/{name}-DSpark") for name in _DSPARK},
+    "Qwen3-4B": Published("z-lab/Qwen3-4B-DFlash-b16", False, _deepspec("qwen3_4b")),
+    "Qwen3-8B": Published("z-lab/Qwen3-8B-DFlash-b16", False, _deepspec("qwen3_8b")),
+    "Qwen3-14B": Published(_deepspec("qwen3_14b"), False),
+    "gemma-4-12B-it": Published("z-lab/gemma4-12B-it-DFlash", None, _deepspec("gemma4_12b")),
     "Qwen3-Coder-30B-A3B-Instruct": Published("z-lab/Qwen3-Coder-30B-A3B-DFlash"),
     "Qwen3.8-27B": Published("z-lab/Qwen3.8-27B-DFlash2"),
     "Muse-Glimmer-30B": Published("z-lab/Muse-Glimmer-30B-DFlash2"),
@@ -41,7 +50,12 @@ _PUBLISHED = {
     ),
 }
 # Width, layers, vocabulary and context. Base models and later releases differ in their context.
-_BY_SHAPE = {(2560, 36, 151936, 40960): "Qwen3-4B", (4096, 36, 151936, 40960): "Qwen3-8B"}
+_BY_SHAPE = {
+    (2560, 36, 151936, 40960): "Qwen3-4B",
+    (4096, 36, 151936, 40960): "Qwen3-8B",
+    (5120, 40, 151936, 40960): "Qwen3-14B",
+}
+_DEEPSPEC = re.compile(r"deepseek-ai/(dspark|dflash)_\w+_block7")  # None learnt from thinking.
 _FORMAT_SUFFIX = re.compile(r"([-.:](gguf|ud|i?q\d\w*|b?f16|f32|mxfp4\w*|\d{5}-of-\d{5}))*$", re.I)
 
 
@@ -54,7 +68,8 @@ def find_drafter(name: str | os.PathLike[str], target: Identity) -> DrafterCheck
     local = bundled_drafter(target) or registered_drafter(target)
     if local or not (pair := published_drafter(target)):
         return local
-    logger.info("using the published drafter %s", pair.repo)
+    other = f"; --drafter {pair.alternative} is another" if pair.alternative else ""
+    logger.info("using the published drafter %s%s", pair.repo, other)
     try:
         checkpoint = DrafterCheckpoint(pair.repo)
         checkpoint.check_shape(target)
@@ -82,6 +97,8 @@ def thinking_of(drafter: DrafterCheckpoint) -> bool | None:
     """The thinking mode of the answers that a drafter learnt from, if it is known to be one."""
     if isinstance(recorded := drafter.side.section("target").get("thinking"), bool):
         return recorded
+    if _DEEPSPEC.fullmatch(drafter.name):
+        return False
     return next((pair.thinking for pair in _PUBLISHED.values() if pair.repo == drafter.name), None)
 
 

@@ -1,7 +1,8 @@
-"""A drafter's folder: the DFlash authors' layout, plus a side file that other engines ignore."""
+"""A drafter in any layout, shown in the DFlash authors', plus a side file that others ignore."""
 
 import copy
 import logging
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,37 +10,43 @@ from typing import Any
 
 import numpy as np
 
-from blockdraft.arrays import Array, Ints
-from blockdraft.drafters import speculators
-from blockdraft.drafters.config import DrafterConfig
-from blockdraft.drafters.eight_bit import DrafterTensors
-from blockdraft.errors import BlockdraftError
+from blockdraft.arrays import Array, Ints, to_float32
+from blockdraft.drafters import llama_cpp, speculators
+from blockdraft.drafters.config import CONFIDENCE, OWN_EMBEDDING, OWN_HEAD, DrafterConfig
+from blockdraft.drafters.spellings import standardised
+from blockdraft.drafters.tensors import FolderTensors
+from blockdraft.errors import BlockdraftError, Unsupported
 from blockdraft.files import write_json
 from blockdraft.formats.fields import Fields
+from blockdraft.formats.gguf.choice import drafters_in
+from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.formats.hub import locate
 from blockdraft.formats.safetensors import WEIGHTS, save_tensors
-from blockdraft.models.identity import Identity
+from blockdraft.models.identity import Identity, Tables
 
 logger = logging.getLogger(__name__)
 
 SIDE_FILE = "blockdraft.json"
 FORMAT_VERSION = 1
-OWN_EMBEDDING, OWN_HEAD = "embed_tokens.weight", "lm_head.weight"
 _VOCABULARY_PADDING = 1024  # Embedding tables are often padded past the tokenizer's last id.
-# DSpark's estimates of acceptance. The tree's own calibration takes their place.
-CONFIDENCE = ("confidence_head.proj.weight", "confidence_head.proj.bias")
+_COMPARED_ROWS = 64
+_QUANTISING_ERROR = 0.12  # Four bits move a row by less than this share of its length.
 
 
 class DrafterCheckpoint:
+    tensors: FolderTensors | llama_cpp.GgufTensors
+
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
-        self.folder = locate(name)
-        self.fields = Fields.read(self.folder / "config.json")
-        self._counts_from_embedding = speculators.is_speculators(self.fields)
-        if self._counts_from_embedding:
-            self.fields = speculators.to_authors(self.fields)
-        self.config = DrafterConfig.read(self.fields)
-        self.tensors = DrafterTensors(self.folder)
+        self.folder = locate(name, wanted=drafters_in(self.name))  # Or a GGUF file.
+        self.is_gguf = self.folder.is_file()
+        try:
+            self._read_gguf() if self.is_gguf else self._read_folder()
+        except Unsupported as error:  # PyTorch is no way out here.
+            raise BlockdraftError(
+                f"the drafter {name} has {error.feature}, which blockdraft does not implement; "
+                "use another drafter, or --drafter lookup"
+            ) from error
         self.head_tokens = self._check_tensors()
 
         path = self.folder / SIDE_FILE
@@ -51,6 +58,21 @@ class DrafterCheckpoint:
             self.ranking and max(self.ranking) < self.config.decoder.vocab_size
         ):
             raise side.error("draft_vocabulary", "a list of the target's token ids")
+
+    def _read_folder(self) -> None:
+        fields = Fields.read(self.folder / "config.json")
+        self._counts_from_embedding = speculators.is_speculators(fields)
+        if self._counts_from_embedding:
+            fields = speculators.to_authors(fields)
+        self.fields, conventions = standardised(fields)
+        self.config = DrafterConfig.read(self.fields)
+        self.tensors = FolderTensors(self.folder, conventions, self.config.decoder.head_dim)
+
+    def _read_gguf(self) -> None:
+        self._counts_from_embedding = True
+        self.fields = llama_cpp.to_authors(file := GgufFile(self.folder))
+        self.config = DrafterConfig.read(self.fields)
+        self.tensors = llama_cpp.GgufTensors(file, self.config.decoder.layers)
 
     def edited(self, config: Mapping[str, Any]) -> "DrafterCheckpoint":
         """The same weights under another config.json, in the authors' layout."""
@@ -64,6 +86,8 @@ class DrafterCheckpoint:
         tensors, decoder, shapes = self.tensors, self.config.decoder, self.config.shapes()
         tokens = np.arange(decoder.vocab_size) if OWN_HEAD in tensors else None
         if tokens is not None and "d2t" in tensors:  # It holds offsets from each row's number.
+            if tensors.format_of("d2t") not in ("I64", "I32"):
+                raise BlockdraftError(f"d2t in {self.name} is not token ids; convert it again")
             offsets = tensors["d2t"].ravel().astype(np.int64)
             tokens = np.arange(len(offsets)) + offsets
             if not len(tokens) or tokens.min() < 0 or tokens.max() >= decoder.vocab_size:
@@ -86,12 +110,33 @@ class DrafterCheckpoint:
             tokens = np.unique(self.ranking)
         return tokens[tokens < target.vocab_size]
 
+    def copies_head_of(self, target: Tables) -> bool:
+        """Whether its own head is only the target's again, as DeepSpec saves it."""
+        tokens = self.head_tokens
+        if tokens is None or not np.array_equal(tokens, np.arange(self.config.decoder.vocab_size)):
+            return False
+        some = tokens[:: max(1, len(tokens) // _COMPARED_ROWS)]
+        own = self.tensors.weight(OWN_HEAD)[some].floats()
+        difference = own - to_float32(target.head_rows(some))
+        return bool(np.linalg.norm(difference) < _QUANTISING_ERROR * np.linalg.norm(own))
+
+    def embedding_scales(self, target: Identity) -> tuple[float, ...]:
+        """The config's, and the other way of reading it where engines disagree."""
+        scale, own = self.config.embedding_scale, self.fields.section("dflash_config")
+        stated = "input_embedding_scale" in self.fields.overlaid(own) or "trained_as" in self.side
+        if target.embedding_scale == 1 or self.config.decoder.is_gemma:
+            return (scale,)
+        # llama.cpp's converter writes the target's where the config had none.
+        if self.is_gguf and math.isclose(scale, target.embedding_scale, rel_tol=0.01):
+            return scale, 1.0
+        return (scale,) if stated else (scale, target.embedding_scale)
+
     def made_for(self, target: Identity) -> bool:
         return bool(target.matches(self.side.section("target")))
 
     def check_shape(self, target: Identity) -> None:
         config, own = self.config, self.config.decoder
-        # vLLM's libraries tap the last layer before the final norm, which no back end here does.
+        # vLLM and llama.cpp tap the last layer before the final norm, which no back end here does.
         layers = max(config.taps) + 1 + self._counts_from_embedding
         if layers <= target.layers:
             layers = config.target_layers or target.layers

@@ -13,12 +13,16 @@ ARCHITECTURES = {
     "dspark": "Qwen3DSparkModel",
     "relay": "RelayDraftModel",
 }
-_DESIGNS = {name: arch for arch, name in ARCHITECTURES.items()} | {"DSparkDraftModel": "dspark"}
+_DESIGNS = {name: arch for arch, name in ARCHITECTURES.items()}
+_DESIGNS |= dict.fromkeys(
+    ("DSparkDraftModel", "Lfm2DSparkDraftModel", "Gemma4DSparkModel"), "dspark"
+)
+OWN_EMBEDDING, OWN_HEAD = "embed_tokens.weight", "lm_head.weight"
+# DSpark's estimates of acceptance. The tree's own calibration takes their place.
+CONFIDENCE = ("confidence_head.proj.weight", "confidence_head.proj.bias")
 _MAX_BLOCK_SIZE = 64
 _DEFAULT_WINDOW = 3072  # The length on which the published drafters were trained.
-_MARKOV_TOP_K = 256  # DSpark rescores every token, which takes a pass over a table for each guess.
-# Other designs' additions, which change what a drafter computes.
-_UNSUPPORTED = ("attention_sink_bias", "attention_value_scale", "use_swa", "swa_window_size")
+_MARKOV_TOP_K = 256  # DSpark rescores every token, which is dear in float32.
 
 
 @dataclass(frozen=True)
@@ -90,16 +94,10 @@ class DrafterConfig:
             raise config.error("architectures", f"one of {', '.join(_DESIGNS)} in a drafter")
         arch = _DESIGNS[config.values["architectures"][0]]
         own = config.overlaid(config.section("dflash_config"))
-        for key in _UNSUPPORTED:
-            if own.values.get(key):
-                raise own.error(key, "absent, since blockdraft does not implement it")
-        if not own.flag("rope_is_neox_style", True):
-            raise own.error("rope_is_neox_style", "true, since blockdraft rotates halves")
-
         decoder = DecoderConfig.of(config)
         target_layers = None
-        if "num_target_layers" in config or "target_layer_ids" not in own:
-            target_layers = config.integer("num_target_layers")
+        if "num_target_layers" in own or "target_layer_ids" not in own:
+            target_layers = own.integer("num_target_layers")
         taps = own.integers("target_layer_ids", _paper_taps(target_layers or 0, decoder.layers))
         if not taps:
             raise own.error("target_layer_ids", "a list of layers")
@@ -108,6 +106,7 @@ class DrafterConfig:
             raise own.error("mask_token_id", "within the vocabulary")
         is_relay, capped = arch == "relay", own.values.get("final_logit_softcapping")
         from_anchor = is_relay or own.flag("sample_from_anchor", arch == "dspark")
+        usual_scale = decoder.hidden_size**0.5 if decoder.is_gemma else 1
         return cls(
             arch=arch,
             decoder=decoder,
@@ -120,7 +119,7 @@ class DrafterConfig:
             from_anchor=from_anchor,
             mask_token=mask_token,
             causal=tuple(config.flag("is_causal", window > 0) for window in decoder.windows),
-            embedding_scale=own.number("input_embedding_scale", 1),
+            embedding_scale=own.number("input_embedding_scale", usual_scale),
             logit_scale=own.number("output_multiplier", 1),
             soft_cap=own.number("final_logit_softcapping") if capped else None,
             convolution=_read_convolution(own) if arch == "dflash2" else None,

@@ -27,7 +27,7 @@ def in_eight_bits(tensors: Mapping[str, Array]) -> dict[str, Array]:
     return stored
 
 
-class DrafterTensors(Tensors):
+class EightBitTensors(Tensors):
     """Shows such matrices as bfloat16, and other tensors as they are."""
 
     def __init__(self, source: Path) -> None:

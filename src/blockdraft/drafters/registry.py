@@ -47,6 +47,8 @@ def _copy(drafter: DrafterCheckpoint, folder: Path) -> None:
 
 def share_drafter(drafter: DrafterCheckpoint, folder: Path) -> None:
     """A copy that does not tell where on this machine its model lies."""
+    if drafter.is_gguf:
+        raise BlockdraftError(f"{drafter.name} is one file; share it, or choose another --format")
     _copy(drafter, folder)
     if name := (target := drafter.side.section("target")).get("name"):
         target = target | {"name": public_name(str(name))}

@@ -13,6 +13,7 @@ import numpy as np
 
 from blockdraft.arrays import Floats, Ints, to_float32
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.rare import RareTokens
 from blockdraft.drafters.selector import CANDIDATES, Codebooks
 from blockdraft.engine.protocols import Features, Tokens
 from blockdraft.models.identity import Tables
@@ -35,8 +36,7 @@ class Scored(NamedTuple):
 @dataclass
 class RelayContext(Generic[CacheT]):
     cache: CacheT
-    rare_tokens: Ints
-    rare_rows: Floats  # Of the target's head.
+    rare: RareTokens
     newest: State = None
     unread: list[Features] = field(default_factory=list)  # They wait for the tokens after them.
 
@@ -53,7 +53,7 @@ class RelayDraft:
     ) -> None:
         self.depth = len(slots)
         self._slots, self._step, self._vocabulary = slots, step, vocabulary
-        self._rare_tokens, self._rare_rows = context.rare_tokens, context.rare_rows
+        self._rare_tokens, self._rare_rows = context.rare.tokens, context.rare.rows
         self._scored: dict[tuple[int, ...], Scored] = {}
 
     def candidates(self, path: Tokens) -> tuple[Ints, Floats]:
@@ -85,31 +85,27 @@ class RelayDrafter(ABC, Generic[CacheT]):
         self._head_proj = checkpoint.tensors.floats("relay.head_proj")
 
     def new_context(self) -> RelayContext[CacheT]:
-        none = np.empty((0, len(self._mean_row)), np.float32)
-        return RelayContext(self._new_cache(), self._vocabulary[:0], none)
+        rare = RareTokens(self._is_rare, self._head_rows, _RARE_TOKENS)
+        return RelayContext(self._new_cache(), rare)
 
     def extend(self, context: RelayContext[CacheT], chunks: Sequence[Features]) -> None:
         context.unread += chunks
 
     def draft(
-        self, contexts: Sequence[RelayContext[CacheT]], texts: Sequence[Tokens]
+        self,
+        contexts: Sequence[RelayContext[CacheT]],
+        texts: Sequence[Tokens],
+        depth: int | None = None,
     ) -> list[RelayDraft]:
         for context, text in zip(contexts, texts, strict=True):
             if rows := sum(map(len, context.unread)):
-                tokens = np.array(text[-rows:])
-                context.newest = self._read(context.cache, context.unread, tokens)
+                context.newest = self._read(context.cache, context.unread, np.array(text[-rows:]))
                 context.unread = []
-                self._note_rare(context, tokens[self._is_rare[tokens]])
+                context.rare.note(text[-rows:])
         return [
             RelayDraft(slots, self._step, self._vocabulary, context)
             for slots, context in zip(self._blocks(contexts), contexts, strict=True)
         ]
-
-    def _note_rare(self, context: RelayContext[CacheT], tokens: Ints) -> None:
-        if new := [x for x in dict.fromkeys(tokens.tolist()) if x not in context.rare_tokens]:
-            tokens, kept = np.array(new[-_RARE_TOKENS:]), slice(-_RARE_TOKENS, None)
-            context.rare_tokens = np.concatenate([context.rare_tokens, tokens])[kept]
-            context.rare_rows = np.concatenate([context.rare_rows, self._head_rows(tokens)])[kept]
 
     def _head_rows(self, tokens: Ints) -> Floats:
         rows: Floats = to_float32(self._target.head_rows(tokens)) - self._mean_row

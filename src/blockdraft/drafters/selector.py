@@ -36,14 +36,14 @@ class Codebooks:
         prefix = f"{config.module}."
         names = [name for name in tensors.shapes if self.derived and name.startswith(prefix)]
         self._weights = {name.removeprefix(prefix): tensors.floats(name) for name in names}
-        self._tables = [] if self.derived else [tensors[name] for name in config.codebooks]
+        self._tables = [] if self.derived else [tensors.weight(name) for name in config.codebooks]
         # Beside a head of its own, DSpark keeps successors only for that head's tokens.
         self._listed = None if config.gated else checkpoint.head_tokens
 
     def predecessors(self, tokens: Ints) -> Floats:
         weights = self._weights
         if not self.derived:
-            return to_float32(self._tables[0][tokens])
+            return self._tables[0][tokens].floats()
         x = to_float32(self._target.embedding_rows(tokens)) - weights["center"]
         x /= np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-12)
         x = np.maximum(_linear(x, weights["predecessor_up.weight"]), 0)
@@ -54,7 +54,7 @@ class Codebooks:
             listed = self._listed
             if listed is not None:
                 tokens = (order := listed.argsort())[listed.searchsorted(tokens, sorter=order)]
-            return to_float32(self._tables[1][tokens])
+            return self._tables[1][tokens].floats()
         return _linear(
             to_float32(self._target.head_rows(tokens)), self._weights["successor.weight"].T
         )
@@ -97,17 +97,27 @@ class Selector:
 
 
 class BlockDraft:
-    """One block's output. A position is examined only once a tree reaches it."""
+    """One block's output. A position is examined only once a tree reaches it.
 
-    def __init__(self, selector: Selector, depth: int, slot: Callable[[int], Slot]) -> None:
+    `slot` takes a position and the token before it, which matters to it only if `by_parent`.
+    """
+
+    def __init__(
+        self,
+        selector: Selector,
+        depth: int,
+        slot: Callable[[int, int], Slot],
+        *,
+        by_parent: bool = False,
+    ) -> None:
         self.depth = depth
-        self._selector, self._slot = selector, slot
+        self._selector, self._slot, self._by_parent = selector, slot, by_parent
         self._slots: dict[int, Slot] = {}
 
     def candidates(self, path: Tokens) -> tuple[Ints, Floats]:
         selector, config, index = self._selector, self._selector.config, len(path) - 1
-        if index not in self._slots:
-            self._slots[index] = self._slot(index)
+        if self._by_parent or index not in self._slots:
+            self._slots[index] = self._slot(index, path[-1])
         places, logits, projection = self._slots[index]
         if config.logit_scale != 1:
             logits = logits * np.float32(config.logit_scale)

@@ -13,6 +13,11 @@ _DSPARK_KEYS = (
     "enable_confidence_head",
     "confidence_head_with_markov",
 )
+_LIBRARY_KEYS = (
+    *("speculators_model_type", "speculators_config", "speculators_version", "model_type"),
+    *("transformer_layer_config", "aux_hidden_state_layer_ids", "sliding_window_non_causal"),
+    *("draft_vocab_size", "target_hidden_size", "auto_map"),
+)
 
 
 def is_speculators(config: Fields) -> bool:
@@ -34,9 +39,11 @@ def to_authors(config: Fields) -> Fields:
 
     own: dict[str, Any] = {
         "target_layer_ids": [layer - 1 for layer in ids],
-        "block_size": config.integer("block_size", 8),
+        "block_size": (block_size := config.integer("block_size", 8)),
         "mask_token_id": config.integer("mask_token_id", minimum=0),
-        "sample_from_anchor": config.flag("sample_from_anchor", kind == "dspark"),
+        "sample_from_anchor": config.flag(
+            "sample_from_anchor", kind == "dspark" and _guesses(config) != block_size - 1
+        ),
     }
     if second:
         defaults = zip(_DFLASH2_KEYS, _DFLASH2_DEFAULTS, strict=True)
@@ -45,16 +52,25 @@ def to_authors(config: Fields) -> Fields:
         own["markov_rank"] = config.integer("markov_rank", 256, minimum=0)
         own["markov_head_type"] = config.values.get("markov_head_type")
     heads = decoder.integer("num_attention_heads")
-    return decoder.overlaid(
+    others = {k: v for k, v in config.values.items() if k not in (*_LIBRARY_KEYS, *own)}
+    return decoder.with_defaults(others).overlaid(
         {
             "architectures": [ARCHITECTURES[kind]],
             "model_type": "qwen3",  # Queries and keys are normed even where it says llama.
             "head_dim": decoder.integer("head_dim", hidden_size // heads),
             "use_sliding_window": True,
             "is_causal": False if config.flag("sliding_window_non_causal", second) else None,
-            "dflash_config": own,
+            "dflash_config": config.section("dflash_config") | own,
         }
     )
+
+
+def _guesses(config: Fields) -> object:
+    """It alone tells the alignment of a checkpoint that is older than `sample_from_anchor`."""
+    match config.section("speculators_config").get("proposal_methods"):
+        case [{"speculative_tokens": count}, *_]:
+            return count
+    return None
 
 
 def from_authors(config: dict[str, Any], target_name: str, causal: bool) -> dict[str, Any]:

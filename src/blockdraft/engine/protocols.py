@@ -101,5 +101,10 @@ class Drafter(Protocol[ContextT]):
     def extend(self, context: ContextT, chunks: Sequence[Features]) -> None:
         """Append the features of newly committed tokens, given in one or more chunks."""
 
-    def draft(self, contexts: Sequence[ContextT], texts: Sequence[Tokens]) -> Sequence[Draft]:
-        """Guess how each text goes on. Its last token, the anchor, is just after its context."""
+    def draft(
+        self, contexts: Sequence[ContextT], texts: Sequence[Tokens], depth: int | None = None
+    ) -> Sequence[Draft]:
+        """Guess how each text goes on. Its last token, the anchor, is just after its context.
+
+        Positions past `depth` may be left out.
+        """

@@ -27,7 +27,7 @@ class Fields:
         self, values: Mapping[str, Any], source: object, spelling: Mapping[str, str] | None = None
     ) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.source, self._given, self._spelling = source, values, spelling or {}
+        self.source, self.given, self._spelling = source, values, spelling or {}
 
     @classmethod
     def read(cls, path: Path) -> "Fields":
@@ -97,8 +97,8 @@ class Fields:
     def overlaid(self, values: Mapping[str, Any]) -> "Fields":
         """These fields, with `values` taking precedence."""
         given = Fields(values, self.source).values
-        return Fields({**self._given, **given}, self.source, self._spelling)
+        return Fields({**self.given, **given}, self.source, self._spelling)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
         """Here null differs from absence: it turns a default off."""
-        return Fields({**defaults, **self._given}, self.source, self._spelling)
+        return Fields({**defaults, **self.given}, self.source, self._spelling)

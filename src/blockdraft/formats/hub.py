@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from blockdraft.errors import BlockdraftError, first_line
-from blockdraft.formats.gguf.choice import DEFAULT_TYPES, choose_gguf, matching_gguf
+from blockdraft.formats.gguf.choice import DEFAULT_TYPES, MODELS, Wanted, choose_gguf, matching_gguf
 from blockdraft.formats.gguf.reader import is_gguf, part_names
 from blockdraft.formats.safetensors import WEIGHTS, weight_files
 
@@ -19,14 +19,16 @@ _SMALL_FILES = ("chat_template.jinja", "merges.txt", "tokenizer.model")
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def locate(name: str | os.PathLike[str], needs: Sequence[str] = ()) -> Path:
+def locate(
+    name: str | os.PathLike[str], needs: Sequence[str] = (), wanted: Wanted = MODELS
+) -> Path:
     """Find a checkpoint, going to the network only if the cache lacks weights or `needs`.
 
     `owner/repo:Q4_K_M` names one of a repository's GGUF files.
     """
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if path.is_dir() and str(name):
-        return _within(path)
+        return _within(path, wanted)
     if is_gguf(path):
         return path
     is_hub_id = isinstance(name, str) and not name.startswith((".", "/", "~"))
@@ -38,23 +40,23 @@ def locate(name: str | os.PathLike[str], needs: Sequence[str] = ()) -> Path:
     snapshot = _snapshot(repo)
     if snapshot and not tag and _is_whole(snapshot, needs):
         return snapshot
-    if snapshot and (file := _cached_gguf(snapshot, tag or DEFAULT_TYPES[0])):
+    if snapshot and (file := _cached_gguf(snapshot, tag or DEFAULT_TYPES[0], wanted)):
         return file
     try:
-        return _download(repo, tag)
+        return _download(repo, tag, wanted)
     except BlockdraftError:
         # Only the hub can tell whether it has a more usual type than the cached one.
-        if snapshot and not tag and (file := _cached_gguf(snapshot, "")):
+        if snapshot and not tag and (file := _cached_gguf(snapshot, "", wanted)):
             return file
         raise
 
 
-def _within(folder: Path) -> Path:
+def _within(folder: Path, wanted: Wanted) -> Path:
     """A folder that holds only GGUF files, as LM Studio's do, stands for one of them."""
     files = [path.name for path in folder.glob("*.gguf")]
     if not files or any(folder.glob("*.safetensors")):
         return folder
-    return folder / choose_gguf(files, "", folder)
+    return folder / choose_gguf(files, "", folder, wanted)
 
 
 def _snapshot(repo: str) -> Path | None:
@@ -81,13 +83,13 @@ def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
     return all(file.exists() for file in [*map(folder.joinpath, names), *weight_files(folder)])
 
 
-def _cached_gguf(folder: Path, tag: str) -> Path | None:
+def _cached_gguf(folder: Path, tag: str, wanted: Wanted) -> Path | None:
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
-    name = matching_gguf(files, tag)
+    name = matching_gguf(files, tag, wanted)
     return folder / name if name and set(part_names(name)) <= set(files) else None
 
 
-def _download(repo: str, tag: str) -> Path:
+def _download(repo: str, tag: str, wanted: Wanted) -> Path:
     from huggingface_hub import HfApi, snapshot_download
 
     def fetch(names: Sequence[str]) -> Path:
@@ -99,7 +101,7 @@ def _download(repo: str, tag: str) -> Path:
     files = [sibling.rfilename for sibling in info.siblings or ()]
     suffixes = {Path(name).suffix for name in files}
     if tag or (".gguf" in suffixes and ".safetensors" not in suffixes):
-        name = choose_gguf(files, tag, repo)
+        name = choose_gguf(files, tag, repo, wanted)
         logger.info("downloading %s from %s", name, repo)
         return fetch(part_names(name)) / name
 
@@ -107,8 +109,8 @@ def _download(repo: str, tag: str) -> Path:
     folder = fetch([name for name in files if _is_small(name)])
     # Weights come last, so that a snapshot which has them is whole.
     shards = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
-    wanted = [WEIGHTS] if WEIGHTS in files else [x for x in shards if x.endswith(".safetensors")]
-    return fetch([*wanted, _ADAPTER_WEIGHTS])
+    weights = [WEIGHTS] if WEIGHTS in files else [x for x in shards if x.endswith(".safetensors")]
+    return fetch([*weights, _ADAPTER_WEIGHTS])
 
 
 def _is_small(name: str) -> bool:

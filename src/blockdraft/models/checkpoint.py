@@ -28,6 +28,7 @@ class TargetCheckpoint:
             last_fingerprint=fingerprint(names, weights.floats, len(spec.layers) - 1),
             norms_fingerprint=norms_fingerprint(weights.shapes, weights.floats),
             is_gguf=isinstance(source, GgufFile),
+            embedding_scale=spec.embedding_scale,
             vocab_size=spec.vocab_size,
             hidden_size=spec.hidden_size,
             head_dim=next(mixer.head_dim for mixer in mixers if isinstance(mixer, Attention)),

@@ -27,6 +27,7 @@ class Identity:
     eos_tokens: frozenset[int]
     norms_fingerprint: str = ""  # Quantising changes the other two, but not this.
     is_gguf: bool = False
+    embedding_scale: float = 1  # What the model multiplies its embedding's rows by.
     aliases: tuple[str, ...] = ()  # What the checkpoint says that the model is called.
 
     def record(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A drafter's layers on the native kernels, with the context that they attend to."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,20 +13,32 @@ from blockdraft.backends.native.layers.attention import AttentionBranch
 from blockdraft.backends.native.layers.residual import ConvolvedResidual
 from blockdraft.backends.native.packing import Packer
 from blockdraft.backends.native.runtime import Runtime
+from blockdraft.backends.native.store import PackedStore
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.models.spec import Layer
+from blockdraft.drafters.config import DrafterConfig
+from blockdraft.formats.weights import FLOAT_FORMATS
+from blockdraft.models.spec import Layer, Projection
 
 FORMAT = "int8"  # Quantising a drafter cannot change the text, and halves what a draft reads.
+_LARGE = 50_000_000  # Weights in the layers. With fewer, reading them is a small part of a draft.
+_ROOMY_FORMATS = (*FLOAT_FORMATS, "Q8_0")  # A file's smaller ones would only lose by a second fit.
+
+
+def drafting_format(config: DrafterConfig) -> str:
+    weights = sum(map(math.prod, config.decoder.shapes().values()))
+    return "int4" if weights >= _LARGE else FORMAT
 
 
 class Backbone:
-    """With `paper`: no window but the checkpoint's, and no quantisation."""
+    """With `paper`, layers have no window but the checkpoint's."""
 
-    def __init__(self, checkpoint: DrafterCheckpoint, runtime: Runtime, *, paper: bool) -> None:
+    def __init__(
+        self, checkpoint: DrafterCheckpoint, runtime: Runtime, format: str | None, *, paper: bool
+    ) -> None:
         self._config = config = checkpoint.config
         self._runtime, self._tensors = runtime, checkpoint.tensors
-        self.format = None if paper else FORMAT
-        self.packer = Packer(runtime, checkpoint.tensors, self.format)
+        self.format, self.store = format, PackedStore(runtime, self._tensors, str(format))
+        self.packer = Packer(runtime, self._tensors, self._format_for, self.store)
         specs = [config.decoder.layer_spec(*x) for x in enumerate(config.windows(paper=paper))]
         self._layout = CacheLayout(spec.mixer.body for spec in specs)
         self._layers = runtime.load_all(partial(self._load_layer, *x) for x in enumerate(specs))
@@ -63,11 +76,14 @@ class Backbone:
         program.run(rows, [cache.segment(range(-1, rows - 1))])
         cache.commit(range(rows))
 
-    def run_blocks(self, program: Program, caches: Sequence[KVCache]) -> None:
-        """`x.residual` holds a block for each cache."""
-        size = self._config.block_size
+    def run_blocks(self, program: Program, caches: Sequence[KVCache], size: int) -> None:
+        """`x.residual` holds a block of `size` rows for each cache."""
         self.x.set_positions([cache.length + slot for cache in caches for slot in range(size)])
         program.run(len(caches) * size, [cache.segment(range(-1, size - 1)) for cache in caches])
+
+    def _format_for(self, projection: Projection) -> str | None:
+        stored = self._tensors.format_of(f"{projection.module}.weight")
+        return self.format if stored in _ROOMY_FORMATS else None
 
     def _load_layer(self, index: int, spec: Layer) -> DecoderLayer:
         packer = self.packer

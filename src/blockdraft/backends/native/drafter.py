@@ -1,125 +1,171 @@
 """The DFlash drafter on the native kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from blockdraft._kernels import PackedMatrix, Program, find_largest
-from blockdraft.arrays import Floats, to_float32
-from blockdraft.backends.native.activations import buffer
-from blockdraft.backends.native.backbone import Backbone
+from blockdraft._kernels import PackedMatrix, find_largest
+from blockdraft.arrays import Floats, Ints
+from blockdraft.backends.native.backbone import Backbone, drafting_format
 from blockdraft.backends.native.cache import KVCache
+from blockdraft.backends.native.draft_head import Linear, TrimmedHead
 from blockdraft.backends.native.packing import pack
 from blockdraft.backends.native.runtime import MAX_ROWS
 from blockdraft.backends.native.target import NativeTarget
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.config import OWN_EMBEDDING, OWN_HEAD
+from blockdraft.drafters.rare import RareTokens
 from blockdraft.drafters.selector import PROJECTION, BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
 from blockdraft.formats.weights import Weight
 
-_LIKELY_DEPTH = 4  # On a CPU, a tree seldom goes deeper.
+
+@dataclass
+class Context:
+    cache: KVCache
+    rare: RareTokens | None  # Beside a trimmed head.
+    noted: int = 0  # The tokens of the text that `rare` has seen.
+
+
+class _Head(NamedTuple):
+    """For the first `size` tokens of the draft vocabulary."""
+
+    size: int
+    logits: Linear
+    # A published Markov head was trained over all tokens, so it must help to pick the shortlist.
+    markov: Linear | None
+
+
+class _Block(NamedTuple):
+    """Each has a row for each position."""
+
+    states: Floats
+    logits: Floats
+    projections: Floats
 
 
 class NativeDrafter:
     """With `paper`: the whole vocabulary, no window but the checkpoint's, and no quantisation."""
 
     def __init__(
-        self, checkpoint: DrafterCheckpoint, target: NativeTarget, *, paper: bool = False
+        self,
+        checkpoint: DrafterCheckpoint,
+        target: NativeTarget,
+        *,
+        paper: bool = False,
+        expected: Tokens = (),
     ) -> None:
-        self._checkpoint, self._target = checkpoint, target
+        """A trimmed head scores the `expected` tokens from the start of each text."""
+        self._expected = expected
         self._config = config = checkpoint.config
-        self.taps = config.taps
-        self._eager_depth = config.block_size if paper else _LIKELY_DEPTH
+        self._runtime, tensors = target.runtime, checkpoint.tensors
+        self.taps, self.embedding_scale = config.taps, config.embedding_scale
         windows = config.windows(paper=paper)
         self.window = max(windows) if all(windows) else None
-        self._backbone = backbone = Backbone(checkpoint, runtime := target.runtime, paper=paper)
+        format = None if paper else drafting_format(config)
+        self._backbone = backbone = Backbone(checkpoint, self._runtime, format, paper=paper)
+        own = OWN_EMBEDDING in tensors
+        self._embedding = tensors.weight(OWN_EMBEDDING) if own else target.checkpoint.embedding
 
         self._selector = Selector(checkpoint, target, paper=paper)
-        vocabulary, head = self._selector.vocabulary, target.head.matrix
-        if OWN_HEAD in checkpoint.tensors:
-            head = self._backbone.packer.module("lm_head")
-        elif len(vocabulary) < target.vocab_size:
-            head = pack(runtime, Weight.of(target.head_rows(vocabulary)), backbone.format)
-        own_embedding = OWN_EMBEDDING in checkpoint.tensors
-        self._embedding = checkpoint.tensors[OWN_EMBEDDING] if own_embedding else None
-        self._mask = self._embed([config.mask_token])
-
-        self._x = backbone.x
-        self._logits = buffer(len(vocabulary))
-        self._projected = buffer(checkpoint.tensors.shapes.get(PROJECTION, (0,))[0])
-        self._context_program, self._block_program = runtime.program(), runtime.program()
+        self._load_heads(checkpoint, target, paper)
+        self._projection = None
+        if PROJECTION in tensors:
+            self._projection = self._linear(
+                backbone.packer.module(PROJECTION.removesuffix(".weight"))
+            )
+        self._context_program, self._block_program = (self._runtime.program() for _ in range(2))
         backbone.record_fusing(self._context_program)
         backbone.record_caching(self._context_program)
         backbone.record_layers(self._block_program)
         backbone.record_norm(self._block_program, "norm")
-        self._head_program = self._record_head(head)
+        backbone.store.save()
 
-    def new_context(self) -> KVCache:
-        return self._backbone.new_cache()
+    def new_context(self) -> Context:
+        rare = self._trimmed.new_rare_tokens(self._expected) if self._trimmed else None
+        return Context(self._backbone.new_cache(), rare)
 
-    def extend(self, context: KVCache, chunks: Sequence[Floats]) -> None:
+    def extend(self, context: Context, chunks: Sequence[Floats]) -> None:
         features = np.concatenate(chunks) if len(chunks) != 1 else chunks[0]
         for start in range(0, len(features), MAX_ROWS):
             chunk = features[start : start + MAX_ROWS]
-            self._backbone.run_context(self._context_program, context, chunk)
+            self._backbone.run_context(self._context_program, context.cache, chunk)
 
-    def draft(self, contexts: Sequence[KVCache], texts: Sequence[Tokens]) -> list[BlockDraft]:
-        anchors = [text[-1] for text in texts]
-        count = MAX_ROWS // self._config.block_size
-        drafts = []
-        for start in range(0, len(anchors), count):
-            drafts += self._draft(contexts[start : start + count], anchors[start : start + count])
+    def draft(
+        self, contexts: Sequence[Context], texts: Sequence[Tokens], depth: int | None = None
+    ) -> list[BlockDraft]:
+        for context, text in zip(contexts, texts, strict=True):
+            if context.rare:
+                context.rare.note(text[context.noted :])
+                context.noted = len(text)
+        depth = min(depth or self._config.guesses, self._config.guesses)
+        size = depth + (not self._config.from_anchor)
+        drafts, anchors = [], [text[-1] for text in texts]
+        for start in range(0, len(anchors), count := MAX_ROWS // size):
+            some = slice(start, start + count)
+            drafts += self._draft(contexts[some], self._states(contexts[some], anchors[some], size))
         return drafts
 
-    def _draft(self, contexts: Sequence[KVCache], anchors: Sequence[int]) -> list[BlockDraft]:
-        x, count, size = self._x, len(anchors), self._config.block_size
-        x.residual[: count * size] = self._mask
-        x.residual[: count * size : size] = self._embed(anchors)
-        self._backbone.run_blocks(self._block_program, contexts)
+    def _states(self, contexts: Sequence[Context], anchors: Sequence[int], size: int) -> Floats:
+        """[anchors, positions, hidden], from blocks of `size` rows."""
+        x, rows = self._backbone.x, len(anchors) * size
+        tokens = np.minimum([self._config.mask_token, *anchors], len(self._embedding) - 1)
+        embeddings = self._embedding[tokens].floats() * np.float32(self.embedding_scale)
+        x.residual[:rows] = embeddings[0]
+        x.residual[:rows:size] = embeddings[1:]
+        self._backbone.run_blocks(self._block_program, [each.cache for each in contexts], size)
+        blocks = x.normed[:rows].reshape(len(anchors), size, -1)
+        return blocks[:, int(not self._config.from_anchor) :].copy()
 
-        depth = self._config.guesses
-        states = x.normed[: count * size].reshape(count, size, -1)[:, -depth:].copy()
-        near = min(depth, self._eager_depth)
-        logits, projected = self._score(states[:, :near].reshape(count * near, -1))
-        logits, projected = (
-            logits.reshape(count, near, -1),
-            projected.reshape(count, near, self._projected.shape[1]),
-        )
-        return [
-            BlockDraft(self._selector, depth, self._scorer(states[i], logits[i], projected[i]))
-            for i in range(count)
-        ]
+    def _draft(self, contexts: Sequence[Context], states: Floats) -> list[BlockDraft]:
+        trims = all(each.rare and TrimmedHead.serves(each.rare) for each in contexts)
+        head = self._frequent if trims else self._whole
+        projections = self._projection(states) if self._projection else states[..., :0]
+        drafts = []
+        for context, *parts in zip(contexts, states, head.logits(states), projections, strict=True):
+            rare = (context.rare.tokens, context.rare.rows) if trims and context.rare else None
+            slot = partial(self._slot, head, _Block(*parts), rare)
+            drafts.append(
+                BlockDraft(self._selector, states.shape[1], slot, by_parent=bool(head.markov))
+            )
+        return drafts
 
-    def _scorer(self, states: Floats, logits: Floats, projected: Floats) -> Callable[[int], Slot]:
-        """The slots past those given go through the head only if a tree reaches them."""
-        scores = list(zip(logits, projected, strict=True))
+    def _slot(
+        self, head: _Head, block: _Block, rare: tuple[Ints, Floats] | None, index: int, parent: int
+    ) -> Slot:
+        ranking = row = block.logits[index, : head.size]
+        if head.markov:
+            ranking = row + head.markov(self._selector.predecessor(parent))
+        find_largest(ranking, places := np.empty(min(self._selector.top_k, head.size), np.int64))
+        logits = row[places]
+        if rare:
+            tokens, more = rare[0], np.vecdot(rare[1], block.states[index])
+            listed = more >= (-np.inf if head.markov else logits.min())
+            places, logits = np.append(places, tokens[listed]), np.append(logits, more[listed])
+        return Slot(places, logits, block.projections[index])
 
-        def slot(index: int) -> Slot:
-            if index >= len(scores):
-                scores.extend(zip(*self._score(states[len(scores) :]), strict=True))
-            row, projection = scores[index]
-            find_largest(row, places := np.empty(self._selector.top_k, np.int64))
-            return Slot(places, row[places], projection)
+    def _load_heads(self, checkpoint: DrafterCheckpoint, target: NativeTarget, paper: bool) -> None:
+        vocabulary, format = self._selector.vocabulary, self._backbone.format
+        selector, self._trimmed = self._config.selector, None
 
-        return slot
+        def head(matrix: PackedMatrix, size: int) -> _Head:
+            if paper or not selector or selector.gated or selector.generator_size:
+                return _Head(size, self._linear(matrix), None)
+            markov = pack(self._runtime, Weight.of(self._selector.successors[:size]), format)
+            return _Head(size, self._linear(matrix), Linear(self._runtime, markov, selector.rank))
 
-    def _score(self, states: Floats) -> tuple[Floats, Floats]:
-        rows = len(states)
-        self._x.filtered[:rows] = states
-        self._head_program.run(rows, [])
-        return self._logits[:rows].copy(), self._projected[:rows].copy()
+        matrix = target.head.matrix
+        if OWN_HEAD in checkpoint.tensors and (paper or not checkpoint.copies_head_of(target)):
+            matrix = self._backbone.packer.module("lm_head")
+        elif checkpoint.ranking and len(vocabulary) < target.vocab_size and not paper:
+            matrix = pack(self._runtime, Weight.of(target.head_rows(vocabulary)), format)
+        elif not (paper or checkpoint.ranking):
+            self._trimmed = TrimmedHead(target, len(vocabulary), format)
+            self._frequent = head(self._trimmed.matrix, self._trimmed.matrix.outputs)
+        self._whole = head(matrix, len(vocabulary))
 
-    def _embed(self, tokens: Sequence[int]) -> Floats:
-        if self._embedding is None:
-            rows = self._target.embedding_rows(np.array(tokens))
-        else:
-            rows = self._embedding.take(tokens, axis=0, mode="clip")
-        return to_float32(rows) * np.float32(self._config.embedding_scale)
-
-    def _record_head(self, head: PackedMatrix) -> Program:
-        program = self._target.runtime.program()
-        program.linear(self._x.filtered, [head], self._logits)
-        if PROJECTION in self._checkpoint.tensors:
-            projection = self._backbone.packer.module(PROJECTION.removesuffix(".weight"))
-            program.linear(self._x.filtered, [projection], self._projected)
-        return program
+    def _linear(self, matrix: PackedMatrix) -> Linear:
+        return Linear(self._runtime, matrix, self._config.decoder.hidden_size)

@@ -7,7 +7,7 @@ import numpy as np
 from blockdraft._kernels import Epilogue, Program, find_largest
 from blockdraft.arrays import Floats, Ints, to_float32
 from blockdraft.backends.native.activations import buffer
-from blockdraft.backends.native.backbone import Backbone
+from blockdraft.backends.native.backbone import FORMAT, Backbone
 from blockdraft.backends.native.cache import KVCache
 from blockdraft.backends.native.packing import pack
 from blockdraft.backends.native.runtime import MAX_ROWS
@@ -23,7 +23,8 @@ class NativeRelay(RelayDrafter[KVCache]):
     ) -> None:
         super().__init__(checkpoint, target, paper=paper)
         config, runtime = checkpoint.config, target.runtime
-        self._backbone = backbone = Backbone(checkpoint, runtime, paper=paper)
+        format = None if paper else FORMAT
+        self._backbone = backbone = Backbone(checkpoint, runtime, format, paper=paper)
         self._x = x = backbone.x
         self._center = checkpoint.tensors.floats("relay.center")
         self._slots = checkpoint.tensors.floats("relay.slots").reshape(config.block_size, -1)
@@ -63,7 +64,7 @@ class NativeRelay(RelayDrafter[KVCache]):
             some = contexts[start : start + count]
             rows = self._x.residual[: len(some) * size]
             rows[:] = np.concatenate([context.newest + self._slots for context in some])
-            self._backbone.run_blocks(self._block, [context.cache for context in some])
+            self._backbone.run_blocks(self._block, [context.cache for context in some], size)
             blocks += map(list, rows.copy().reshape(len(some), size, -1))
         return blocks
 

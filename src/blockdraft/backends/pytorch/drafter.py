@@ -1,7 +1,7 @@
 """The PyTorch drafter module behind the engine's Drafter protocol."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,8 @@ from blockdraft.backends.pytorch.model import Context, DrafterModel
 from blockdraft.backends.pytorch.relay import Relay
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch, upload
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.config import OWN_EMBEDDING, OWN_HEAD
 from blockdraft.drafters.relay import RelayContext, RelayDrafter, Scored
 from blockdraft.drafters.selector import PROJECTION, BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
@@ -48,13 +49,13 @@ class TorchDrafter:
         self, checkpoint: DrafterCheckpoint, target: TorchTarget[Any], *, paper: bool = False
     ) -> None:
         config, tensors = checkpoint.config, checkpoint.tensors
-        self.taps = config.taps
+        self.taps, self.embedding_scale = config.taps, config.embedding_scale
         windows = config.windows(paper=paper)
         self.window = max(windows) if all(windows) else None
         self._device = target.device
         load = _loader(checkpoint, target)
         with torch.device("meta"):
-            self._model = DrafterModel(config, windows)
+            self._model = DrafterModel(replace(config, embedding_scale=1), windows)
         self._model.load_state_dict({n: load(n) for n in self._model.state_dict()}, assign=True)
         self._dtype = self._model.fc.weight.dtype
         self._embedding = load(OWN_EMBEDDING) if OWN_EMBEDDING in tensors else target.embedding
@@ -80,10 +81,13 @@ class TorchDrafter:
         )
 
     @torch.no_grad()
-    def draft(self, contexts: Sequence[Memory], texts: Sequence[Tokens]) -> list[BlockDraft]:
+    def draft(
+        self, contexts: Sequence[Memory], texts: Sequence[Tokens], depth: int | None = None
+    ) -> list[BlockDraft]:
+        """Always whole blocks, since a GPU's rows are free."""
         anchors = [text[-1] for text in texts]
         tokens = upload([*anchors, self._model.config.mask_token], self._device)
-        *embeddings, mask = self._embedding[tokens].to(self._dtype)
+        *embeddings, mask = self._embedding[tokens].to(self._dtype) * self.embedding_scale
         states = torch.cat(
             [
                 self._model(
@@ -103,7 +107,7 @@ class TorchDrafter:
         return [BlockDraft(self._selector, len(x), partial(_slot, x, top_k)) for x in blocks]
 
 
-def _slot(block: Floats, top_k: int, index: int) -> Slot:
+def _slot(block: Floats, top_k: int, index: int, parent: int) -> Slot:
     return Slot(*_split(block[index], top_k))
 
 

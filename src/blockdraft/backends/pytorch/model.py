@@ -37,22 +37,26 @@ class Attention(nn.Module):
         self.kv_heads, self.head_dim = config.kv_heads, dim
         self.q_proj = Linear(hidden, config.heads * dim, bias)
         self.k_proj = Linear(hidden, config.kv_heads * dim, bias)
-        self.v_proj = Linear(hidden, config.kv_heads * dim, bias)
+        self.v_proj = (
+            None if config.keys_are_values else Linear(hidden, config.kv_heads * dim, bias)
+        )
         self.o_proj = Linear(config.heads * dim, hidden, bias)
         self.q_norm = nn.RMSNorm(dim, config.eps)
         self.k_norm = nn.RMSNorm(dim, config.eps)
+        self.v_norm = nn.RMSNorm(dim, config.eps, False) if config.is_gemma else nn.Identity()
+        self.scale = 1 if config.is_gemma else dim**-0.5
 
     def keys_and_values(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         """[..., H] to two of [K, ..., D]. The context and the block share these weights."""
-        keys = rotate(self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.head_dim))), angles)
-        values = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
-        return keys.movedim(-2, 0), values.movedim(-2, 0)
+        keys = self.k_proj(x).unflatten(-1, (-1, self.head_dim))
+        values = self.v_norm(self.v_proj(x).view_as(keys) if self.v_proj else keys)
+        return rotate(self.k_norm(keys), angles).movedim(-2, 0), values.movedim(-2, 0)
 
     def forward(self, x: Tensor, angles: Tensor, context: Context, hidden: Tensor) -> Tensor:
         """`hidden` is [A, B, T + B]. Blocks never meet, so memory is linear in their number."""
         keys, values = self.keys_and_values(x, angles)
         q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim))), angles)
-        q = q.unflatten(-2, (self.kv_heads, -1)) * self.head_dim**-0.5
+        q = q.unflatten(-2, (self.kv_heads, -1)) * self.scale
         far = torch.einsum("abkgd,ktd->kabgt", q, context.keys)
         near = torch.einsum("abkgd,kacd->kabgc", q, keys)
         weights = torch.cat([far, near], dim=-1).masked_fill(hidden[:, :, None], -torch.inf)
@@ -68,9 +72,10 @@ class MLP(nn.Module):
         self.gate_proj = Linear(config.hidden_size, config.mlp_size, bias=False)
         self.up_proj = Linear(config.hidden_size, config.mlp_size, bias=False)
         self.down_proj = Linear(config.mlp_size, config.hidden_size, bias=False)
+        self.activation = nn.GELU("tanh") if config.is_gemma else nn.SiLU()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj.forward(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj.forward(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Convolved(nn.Module):
@@ -124,6 +129,23 @@ class Layer(nn.Module):
         return x + self.mlp_conv.forward(self.mlp, self.post_attention_layernorm(x))
 
 
+class GemmaLayer(Layer):
+    """It also norms what each sublayer gives, and scales its own output."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config)
+        hidden, eps = config.decoder.hidden_size, config.decoder.eps
+        self.pre_feedforward_layernorm = nn.RMSNorm(hidden, eps)
+        self.post_feedforward_layernorm = nn.RMSNorm(hidden, eps)
+        self.layer_scalar = nn.Buffer(torch.ones(1))
+
+    def forward(self, x: Tensor, angles: Tensor, context: Context, hidden: Tensor) -> Tensor:
+        mixed = self.self_attn(self.input_layernorm(x), angles, context, hidden)
+        x = x + self.post_attention_layernorm(mixed)
+        x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+        return x.mul(self.layer_scalar)
+
+
 class DrafterModel(nn.Module):
     """The backbone: from features and a block's embeddings to the states that the head reads."""
 
@@ -134,7 +156,8 @@ class DrafterModel(nn.Module):
         hidden, eps = config.decoder.hidden_size, config.decoder.eps
         self.fc = Linear(len(config.taps) * config.target_hidden_size, hidden, bias=False)
         self.hidden_norm = nn.RMSNorm(hidden, eps)
-        self.blocks = [Layer(config) for _ in range(config.decoder.layers)]
+        kind = GemmaLayer if config.decoder.is_gemma else Layer
+        self.blocks = [kind(config) for _ in range(config.decoder.layers)]
         self.layers = nn.ModuleList(self.blocks)
         self.norm = nn.RMSNorm(hidden, eps)
 

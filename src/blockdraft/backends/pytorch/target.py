@@ -169,11 +169,13 @@ def _identify(model: Any, config: Any, name: str) -> Identity:
         return to_numpy(parameters[key][rows].float())
 
     first, last = (fingerprint(parameters, read, i) for i in (0, config.num_hidden_layers - 1))
+    scale = getattr(config, "embedding_multiplier", 1)  # Granite's. Gemma's is in its embedding.
     return Identity(
         name=name,
         fingerprint=first,
         last_fingerprint=last,
         norms_fingerprint=norms_fingerprint(parameters, read),
+        embedding_scale=float(getattr(model.get_input_embeddings(), "embed_scale", scale)),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         head_dim=_uniform(config, "head_dim") or config.hidden_size // heads,

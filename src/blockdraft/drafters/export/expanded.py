@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from blockdraft.arrays import Array, to_bfloat16
-from blockdraft.drafters.checkpoint import CONFIDENCE, DrafterCheckpoint
-from blockdraft.drafters.config import ARCHITECTURES, DrafterConfig
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.config import ARCHITECTURES, CONFIDENCE, DrafterConfig
 from blockdraft.drafters.selector import PROJECTION, Codebooks
 from blockdraft.errors import BlockdraftError
 from blockdraft.models.identity import Tables
@@ -33,16 +33,23 @@ def check_exportable(checkpoint: DrafterCheckpoint) -> None:
             f"{checkpoint.name} is a relay drafter, which no other engine runs; "
             "train one with --arch dflash2 or --arch dspark to export it"
         )
+    if checkpoint.config.decoder.is_gemma:
+        raise BlockdraftError(
+            f"{checkpoint.name} has Gemma 4's layers, which no export holds; use it as it is"
+        )
 
 
 def expand(checkpoint: DrafterCheckpoint, target: Tables) -> Expanded:
     config, stored = checkpoint.config, checkpoint.tensors
     tensors = {name: stored[name] for name in stored.shapes if name not in CONFIDENCE}
-    own: dict[str, Any] = {
+    in_doubt = len(checkpoint.embedding_scales(target.identity)) > 1  # The export leaves it so.
+    own: dict[str, Any] = checkpoint.fields.section("dflash_config") | {
+        "selector_generator_size": None,
+        "causal": checkpoint.fields.values.get("is_causal"),  # vLLM's name.
         "block_size": config.block_size,
         "mask_token_id": config.mask_token,
         "target_layer_ids": list(config.taps),
-        "input_embedding_scale": config.embedding_scale,
+        "input_embedding_scale": None if in_doubt else config.embedding_scale,
         "output_multiplier": config.logit_scale,
         "final_logit_softcapping": config.soft_cap,
     }

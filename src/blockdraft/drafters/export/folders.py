@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.drafters import speculators
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, save_drafter
+from blockdraft.drafters.checkpoint import save_drafter
+from blockdraft.drafters.config import OWN_EMBEDDING, OWN_HEAD
 from blockdraft.drafters.export.expanded import Expanded
 from blockdraft.models.identity import Identity
 

@@ -10,37 +10,13 @@ import numpy as np
 import tokenizers
 
 from blockdraft.arrays import to_bfloat16, to_float32
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD
+from blockdraft.drafters.config import OWN_HEAD
 from blockdraft.drafters.export.expanded import Expanded
+from blockdraft.drafters.llama_cpp import ARCHITECTURE, stored_names
 from blockdraft.models.identity import Identity
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-_ARCHITECTURE = "dflash"
-_NAMES = {
-    "hidden_norm.weight": "enc.output_norm.weight",
-    "norm.weight": "output_norm.weight",
-    "fc.weight": "fc.weight",
-    OWN_EMBEDDING: "token_embd.weight",
-    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
-    "candidate_selector.successor_codebook": "selector_successor.weight",
-    "candidate_selector.hidden_projection.weight": "selector_hidden.weight",
-    "markov_head.markov_w1.weight": "markov_w1.weight",
-    "markov_head.markov_w2.weight": "markov_w2.weight",
-}
-_LAYER_NAMES = {
-    "input_layernorm.weight": "attn_norm.weight",
-    "post_attention_layernorm.weight": "ffn_norm.weight",
-    "self_attn.o_proj.weight": "attn_output.weight",
-    **{f"self_attn.{x}_proj.weight": f"attn_{x}.weight" for x in "qkv"},
-    **{f"self_attn.{x}_norm.weight": f"attn_{x}_norm.weight" for x in "qk"},
-    **{f"mlp.{x}_proj.weight": f"ffn_{x}.weight" for x in ("gate", "up", "down")},
-    "attention_conv.base_kernel": "attn_conv_base",
-    "attention_conv.kernel_projection.weight": "attn_conv_proj.weight",
-    "mlp_conv.base_kernel": "ffn_conv_base",
-    "mlp_conv.kernel_projection.weight": "ffn_conv_proj.weight",
-}
 
 
 def write_gguf(
@@ -62,19 +38,20 @@ def write_gguf(
             "a tokenizer other than byte-level BPE": not byte_level,
         },
     )
-    writer = gguf.GGUFWriter(path, _ARCHITECTURE)
+    writer = gguf.GGUFWriter(path, ARCHITECTURE)
     _add_settings(writer, drafter, identity.max_positions)
     if has_mrope:
         writer.add_rope_dimension_sections([decoder.head_dim // 2, 0, 0, 0])
     add_tokenizer(writer, tokenizer, decoder.vocab_size)
     writer.add_mask_token_id(config.mask_token)
+    names = stored_names(decoder.layers)
     for name, tensor in drafter.tensors.items():
         floats = np.ascontiguousarray(to_float32(tensor))
         if floats.ndim == 2:  # Not float16, in which the features of a first token overflow.
             kind = gguf.GGMLQuantizationType.BF16
-            writer.add_tensor(_renamed(name), to_bfloat16(floats), raw_dtype=kind)
+            writer.add_tensor(names.get(name, name), to_bfloat16(floats), raw_dtype=kind)
         else:
-            writer.add_tensor(_renamed(name), floats)
+            writer.add_tensor(names.get(name, name), floats)
     finish(writer)
 
 
@@ -113,7 +90,7 @@ def _add_settings(writer: gguf.GGUFWriter, drafter: Expanded, max_positions: int
     if any(decoder.windows):
         writer.add_sliding_window(max(decoder.windows))
         writer.add_sliding_window_pattern([window > 0 for window in decoder.windows])
-    if config.embedding_scale != 1:
+    if "input_embedding_scale" in drafter.config_file["dflash_config"]:
         writer.add_embedding_scale(config.embedding_scale)
     if config.logit_scale != 1:
         writer.add_logit_scale(config.logit_scale)
@@ -121,7 +98,7 @@ def _add_settings(writer: gguf.GGUFWriter, drafter: Expanded, max_positions: int
         writer.add_final_logit_softcapping(config.soft_cap)
 
     # The gguf package has no names for these yet. Layers count from the embedding.
-    writer.add_array(f"{_ARCHITECTURE}.target_layers", [tap + 1 for tap in config.taps])
+    writer.add_array(f"{ARCHITECTURE}.target_layers", [tap + 1 for tap in config.taps])
     sizes = {"block_size": config.block_size}
     if (convolution := config.convolution) and (selector := config.selector):
         sizes |= {
@@ -131,10 +108,10 @@ def _add_settings(writer: gguf.GGUFWriter, drafter: Expanded, max_positions: int
             "selector_top_k": _shortlist(selector.top_k, decoder.hidden_size),
         }
     elif config.selector:
-        writer.add_bool(f"{_ARCHITECTURE}.sample_from_anchor", config.from_anchor)
-        writer.add_bool(f"{_ARCHITECTURE}.has_confidence_head", False)
+        writer.add_bool(f"{ARCHITECTURE}.sample_from_anchor", config.from_anchor)
+        writer.add_bool(f"{ARCHITECTURE}.has_confidence_head", False)
     for key, size in sizes.items():
-        writer.add_uint32(f"{_ARCHITECTURE}.{key}", size)
+        writer.add_uint32(f"{ARCHITECTURE}.{key}", size)
 
 
 def _shortlist(top_k: int, hidden_size: int) -> int:
@@ -146,10 +123,3 @@ def _shortlist(top_k: int, hidden_size: int) -> int:
             *(fitting, top_k),
         )
     return min(top_k, fitting)
-
-
-def _renamed(name: str) -> str:
-    if name in _NAMES:
-        return _NAMES[name]
-    _, layer, rest = name.split(".", 2)
-    return f"blk.{layer}.{_LAYER_NAMES[rest]}"

@@ -16,6 +16,24 @@ from blockdraft.engine.tree import Tree
 logger = logging.getLogger(__name__)
 
 _ROWS_PER_TOKEN_LEFT = 8
+_FIRST_DEPTH, _LEAST_DEPTH = 7, 4  # A block that is much shorter than in training guesses worse.
+_USE_OF_LAST_POSITION = 1 / 8  # About what a row of a large drafter costs, in rows of its target.
+_DEPTH_STEP = 0.5
+
+
+class BlockDepth:
+    """How many positions to draft: so many that one tree in eight uses the last."""
+
+    def __init__(self) -> None:
+        self._depth = float(_FIRST_DEPTH)
+
+    def __int__(self) -> int:
+        return int(self._depth)
+
+    def observe(self, drafted: int, used: float) -> None:
+        """Drafts had `drafted` positions, and a share `used` of their trees went as deep."""
+        depth = min(self._depth, drafted + 1) + _DEPTH_STEP * (used - _USE_OF_LAST_POSITION)
+        self._depth = max(depth, _LEAST_DEPTH)
 
 
 @dataclass
@@ -54,7 +72,7 @@ class DraftingProposer(Proposer):
         unread = self._feeds[job].unread_rows if self.drafter else 0
         return unread > _ROWS_PER_TOKEN_LEFT * job.max_depth and job.steps > 2 * job.max_depth
 
-    def draft(self, jobs: Sequence[Job]) -> dict[Job, Draft]:
+    def draft(self, jobs: Sequence[Job], depth: int | None = None) -> dict[Job, Draft]:
         """Drafts for those of the jobs that have a use for one."""
         drafter, jobs = self.drafter, [job for job in jobs if job.max_depth]
         if not (drafter and jobs):
@@ -64,7 +82,7 @@ class DraftingProposer(Proposer):
             drafter.extend(feed.context, list(feed.unread))
             feed.unread.clear()
             feed.unread_rows = 0
-        drafts = drafter.draft([feed.context for feed in feeds], [job.tokens for job in jobs])
+        drafts = drafter.draft([x.context for x in feeds], [job.tokens for job in jobs], depth)
         self.drafting_seconds += time.perf_counter() - started
         return dict(zip(jobs, drafts, strict=True))
 

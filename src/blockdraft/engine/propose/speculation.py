@@ -10,7 +10,7 @@ from typing import Any
 
 from blockdraft.engine.propose.budget import Budget
 from blockdraft.engine.propose.calibration import Calibration, Calibrator, Guess
-from blockdraft.engine.propose.drafting import DraftingProposer
+from blockdraft.engine.propose.drafting import BlockDepth, DraftingProposer
 from blockdraft.engine.propose.guesses import add_drafted, add_noise, matched_guesses
 from blockdraft.engine.propose.lookup import Gram, Lookup, extended
 from blockdraft.engine.protocols import Draft, Drafter, Features
@@ -56,6 +56,7 @@ class TreeProposer(DraftingProposer):
         super().__init__(drafter)
         self.calibration = Calibration()
         self.budget = Budget()
+        self.depth = BlockDepth()
         self._uses_lookup, self._forks = lookup, forks
         self._beside_prompts = False
         self._least_order = 0  # Of the matches that are worth rating in this step.
@@ -95,12 +96,17 @@ class TreeProposer(DraftingProposer):
         limit = budget.limit(len(jobs), max_rows)
         crowded = budget.is_crowded(limit)
         drafting = not crowded and budget.wants_draft()
-        self._drafts = self.draft([x for x in jobs if not self.is_late(x)]) if drafting else {}
+        timely = [job for job in jobs if not self.is_late(job)] if drafting else []
+        self._drafts = self.draft(timely, int(self.depth))
         self._least_order = _CROWDED_ORDER if crowded and not budget.is_probing else 0
         self._roots = {
             job: _Node(job, (job.tokens[-1],), self._lookups[job].suffix) for job in jobs
         }
         nodes = self._grow(limit)
+        if self._drafts:
+            depth = next(iter(self._drafts.values())).depth
+            deep = {node.job for node in nodes if node.drafted and len(node.path) > depth}
+            self.depth.observe(depth, len(deep) / len(self._drafts))
 
         for node in nodes:
             node.chosen = True

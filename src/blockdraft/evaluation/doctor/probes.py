@@ -10,6 +10,7 @@ import numpy as np
 
 from blockdraft.api.loading import Model
 from blockdraft.arrays import Array
+from blockdraft.drafters.trial import LEAST_LOG, log_probability
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.protocols import Draft, Drafter, Features
@@ -17,7 +18,6 @@ from blockdraft.engine.request import Job, Request
 from blockdraft.text.loops import is_loop
 
 _SCORED_DEPTH = 4
-_LEAST_LOG = -8.0  # For a token that is not among a draft's candidates.
 _STANDARD_ERRORS = 4
 _LEAST_GAIN = 0.015  # In log-probability.
 _LOST = 0.2  # Right guesses per anchor.
@@ -105,7 +105,7 @@ class Probes:
                     passes.append(1 + scores[-1][1])
                     due += passes[-1]
         logs, accepted = np.array(scores).T
-        finite, logs = bool(np.isfinite(logs).all()), np.nan_to_num(logs, nan=_LEAST_LOG)
+        finite, logs = bool(np.isfinite(logs).all()), np.nan_to_num(logs, nan=LEAST_LOG)
         return Result(float(np.mean(passes)), logs, accepted, finite, float(np.median(times)))
 
 
@@ -122,7 +122,5 @@ def _judge(draft: Draft, text: Sequence[int]) -> tuple[float, int]:
         if not math.isfinite(logits.max()):
             return math.nan, 0
         accepted += accepted == index and tokens[logits.argmax()] == text[index + 1]
-        weights = np.exp(logits - logits.max())
-        share = weights[tokens == text[index + 1]].sum() / weights.sum()
-        logs.append(math.log(share + math.exp(_LEAST_LOG)))
+        logs.append(log_probability(text[index + 1], tokens, logits))
     return float(np.mean(logs[:_SCORED_DEPTH])), int(accepted)

@@ -1,8 +1,9 @@
 """Which of a repository's or a folder's GGUF files is meant, going by their names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from blockdraft.errors import BlockdraftError
 from blockdraft.formats.gguf.reader import part_names
@@ -10,24 +11,41 @@ from blockdraft.formats.gguf.reader import part_names
 DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
 # Files that go with a model: projectors for images, importance matrices, and drafters.
 _COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.I)
+_DRAFTER = re.compile("dflash|dspark|draft", re.I)
 _TYPE = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f16|f32|mxfp4\w*)(?=[.-])", re.I)
 
 
-def matching_gguf(files: Sequence[str], tag: str) -> str | None:
+class Wanted(NamedTuple):
+    noun: str
+    is_named: Callable[[str], object]  # Whether a file's name suits one.
+
+
+MODELS = Wanted("model", lambda name: not _COMPANION.search(name))
+
+
+def drafters_in(place: str) -> Wanted:
+    """Beside a model's files a drafter's say what they are, and in its own place they need not."""
+    own = _DRAFTER.search(PurePosixPath(place).name)
+    return Wanted("drafter", lambda name: own or _DRAFTER.search(name))
+
+
+def matching_gguf(files: Sequence[str], tag: str, wanted: Wanted) -> str | None:
     """The model with `tag` as a whole word of its name; without one, the usual or the only one."""
-    models = _models(files)
-    for wanted in [tag] if tag else DEFAULT_TYPES:
-        word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?=[./-]|$)", re.I)
+    models = _named(files, wanted)
+    for kind in [tag] if tag else DEFAULT_TYPES:
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(kind)}(?=[./-]|$)", re.I)
         if found := [*filter(word.search, models)]:
             return min(found, key=len)
     return models[0] if len(models) == 1 and not tag else None
 
 
-def choose_gguf(files: Sequence[str], tag: str, place: object) -> str:
-    if name := matching_gguf(files, tag):
+def choose_gguf(files: Sequence[str], tag: str, place: object, wanted: Wanted) -> str:
+    if name := matching_gguf(files, tag, wanted):
         return name
-    if not (models := _models(files)):
-        raise BlockdraftError(f"{place} has no model in GGUF; check the name, or drop its :TYPE")
+    if not (models := _named(files, wanted)):
+        raise BlockdraftError(
+            f"{place} has no {wanted.noun} in GGUF; check the name, or drop its :TYPE"
+        )
     kinds = sorted({(_TYPE.findall(name) or [name])[-1] for name in models})
     raise BlockdraftError(
         f"{place} has no {tag or ' or '.join(DEFAULT_TYPES)} file; "
@@ -35,7 +53,7 @@ def choose_gguf(files: Sequence[str], tag: str, place: object) -> str:
     )
 
 
-def _models(files: Sequence[str]) -> list[str]:
+def _named(files: Sequence[str], wanted: Wanted) -> list[str]:
     """One name for each model: that of its first part."""
     names = [name for name in files if name.lower().endswith(".gguf")]
-    return sorted({part_names(x)[0] for x in names if not _COMPANION.search(PurePosixPath(x).name)})
+    return sorted({part_names(x)[0] for x in names if wanted.is_named(PurePosixPath(x).name)})

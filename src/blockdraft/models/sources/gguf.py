@@ -1,6 +1,7 @@
 """A model as llama.cpp's converter writes it, with the conversion undone."""
 
 from blockdraft.errors import BlockdraftError, Unsupported
+from blockdraft.formats.gguf.header import damaged
 from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.models.families import FAMILIES
 from blockdraft.models.parts import layer_count
@@ -43,6 +44,11 @@ def _read(file: GgufFile, architecture: str) -> Contents:
             "use a GGUF of this model that was made for llama.cpp"
         )
     config = read_config(file, family.model_type, dialect)
+    if not config.flag("is_causal", True):
+        raise Unsupported("attention that is not causal")
+    if "token_embd.weight" not in file.shapes:
+        raise damaged(file.source, "it lacks the tensor token_embd.weight")
+    config = config.overlaid({"vocab_size": file.shapes["token_embd.weight"][0]})
     spec = family.describe(config.overlaid(dialect.implied(config)))
     weights = GgufWeights(file, spec, dialect, layer_count(config))
     weights.check(spec.shapes(), redundant=(*ROPE_TENSORS, *spec.spare_tensors()))

@@ -58,17 +58,11 @@ def read_config(file: GgufFile, model_type: str, dialect: Gguf) -> Fields:
     values = {name: _setting(key, file.metadata.get(key)) for name, key in spelling.items()}
     spelling |= {"short_factor": "a rotary tensor", "long_factor": "a rotary tensor"}
     config = Fields(values, file.source, spelling)
-    if not config.flag("is_causal", True):
-        raise Unsupported("attention that is not causal")
-    if "token_embd.weight" not in file.shapes:
-        raise damaged(file.source, "it lacks the tensor token_embd.weight")
-
     usual = max(1, config.integer("hidden_size") // config.integer("num_attention_heads"))
     head_dim = config.integer("head_dim", usual)
     return config.overlaid(
         {
             "model_type": model_type,
-            "vocab_size": file.shapes["token_embd.weight"][0],
             "head_dim": head_dim,
             "rms_norm_eps": config.number("rms_norm_eps"),
             "attention_bias": any(f"blk.0.attn_{x}.bias" in file.shapes for x in ("q", "qkv")),

@@ -11,10 +11,10 @@ from blockdraft.arrays import Array, Ints
 from blockdraft.backends.pytorch.linear import matmul
 from blockdraft.backends.pytorch.model import DrafterModel
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch
-from blockdraft.drafters.checkpoint import OWN_EMBEDDING, OWN_HEAD, DrafterCheckpoint
-from blockdraft.drafters.config import DrafterConfig
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.config import OWN_EMBEDDING, OWN_HEAD, DrafterConfig
 from blockdraft.errors import BlockdraftError
-from blockdraft.formats.safetensors import Tensors
+from blockdraft.formats.weights import Checkpoint
 from blockdraft.models.identity import Tables
 from blockdraft.training.data.batches import anchor_positions
 from blockdraft.training.data.corpus import Example
@@ -82,7 +82,7 @@ class Student(DrafterModel):
         squares = [self._features(example)[1:].square().mean(dim=0) for example in examples]
         self.feature_scale.copy_(torch.stack(squares).nanmean(dim=0).add(1e-12).rsqrt().bfloat16())
 
-    def load_weights(self, tensors: Tensors) -> None:
+    def load_weights(self, tensors: Checkpoint) -> None:
         weights = {name: torch.from_numpy(tensors.floats(name)) for name in tensors.shapes}
         weights["fc.weight"] /= self.feature_scale.cpu()
         weights["feature_scale"] = self.feature_scale

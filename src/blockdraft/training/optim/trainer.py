@@ -14,6 +14,7 @@ from torch import Tensor
 from blockdraft.backends.pytorch.tensors import to_numpy, to_torch
 from blockdraft.errors import BlockdraftError
 from blockdraft.formats.safetensors import Tensors, save_tensors
+from blockdraft.formats.weights import Checkpoint
 from blockdraft.training.data.batches import Batches, Piece
 from blockdraft.training.data.corpus import Corpus, Example
 from blockdraft.training.hardware import working_dtype
@@ -97,7 +98,9 @@ class Trainer:
         self._processes.add_up(totals)
         return sum(len(piece.starts) for piece in pieces), float(totals[0]), totals[1:]
 
-    def validate(self, examples: Sequence[Example], weights: Tensors | None = None) -> Validation:
+    def validate(
+        self, examples: Sequence[Example], weights: Checkpoint | None = None
+    ) -> Validation:
         """Of the student, or of a saved drafter's `weights` in its place."""
         student = self._working
         if weights:
