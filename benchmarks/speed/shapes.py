@@ -39,14 +39,16 @@ def random_tensors(shapes):
     }
 
 
-def save_paper_drafter(folder, target):
+def save_paper_drafter(folder, target, changes=()):
     """Five layers and a block of 16, like the published drafters."""
     config = target | {
         "architectures": ["DFlashDraftModel"],
         "num_hidden_layers": 5,
         "num_target_layers": target["num_hidden_layers"],
-        "dflash_config": {"block_size": 16, "mask_token_id": 1},
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 1},
     }
+    config |= dict(changes)
     shapes = DrafterConfig.read(Fields(config, "the benchmark")).shapes()
     save_drafter(folder, config, random_tensors(shapes), {})
 
