@@ -55,6 +55,8 @@ def repairs(checkpoint: DrafterCheckpoint, model: Model, longest: int) -> Iterat
             continue  # It has no use for them.
         if is_recorded := recorded.get(key, current[key]) != current[key]:
             values = [recorded[key]]
+        elif key in recorded and key != "sliding_window":
+            continue  # It is as in training, so any gain from another value would be chance.
         if others := [value for value in values if value != current[key]]:
             yield [_repair(checkpoint, key, value, is_recorded) for value in others]
 
