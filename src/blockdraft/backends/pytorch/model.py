@@ -143,7 +143,7 @@ class GemmaLayer(Layer):
         mixed = self.self_attn(self.input_layernorm(x), angles, context, hidden)
         x = x + self.post_attention_layernorm(mixed)
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
-        return x.mul(self.layer_scalar)
+        return torch.mul(x, self.layer_scalar)
 
 
 class DrafterModel(nn.Module):
