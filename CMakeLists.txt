@@ -33,6 +33,11 @@ endfunction()
 
 add_kernels(PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # As fast as the aligned moves, and proof against a compiler that misjudges an alignment.
+  check_cxx_compiler_flag(-Wa,-muse-unaligned-vector-move HAS_UNALIGNED_MOVES)
+  if(HAS_UNALIGNED_MOVES)
+    list(APPEND EXACT_FLAGS -Wa,-muse-unaligned-vector-move)
+  endif()
   set(AVX2_FLAGS -mavx2 -mfma -mprfchw -mf16c)
   add_kernels(AVX2 ${AVX2_FLAGS})
   check_cxx_compiler_flag(-mavxvnni HAS_AVXVNNI)

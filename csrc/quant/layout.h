@@ -14,7 +14,8 @@ constexpr Index kRun = 256;  // Consecutive weights whose byte-wide scales share
 constexpr Index kRunBlocks = kRun / kQuantBlock;
 
 // Up to kRun weights of one output, unpacked: the form between a file's and a panel's.
-struct Run {
+// GCC 12 reads one on the stack as if it were aligned, so it has to be.
+struct alignas(kCacheLine) Run {
   uint8_t codes[kRun];
   int16_t scales[kRun / 16], biases[kRun / 16];  // For each group: a byte, or a float's bits.
   uint16_t scale_factor, bias_factor;            // float16
