@@ -97,6 +97,10 @@ FAMILIES = {
             "hidden_size_per_layer_input": 7,
         },
     },
+    "gemma 4 unified": {
+        **{"family": "gemma4_unified_text", "sliding_window": 9, "global_head_dim": 16},
+        **{"layer_types": 2 * ALTERNATING},
+    },
     "gemma 4 moe": {
         **{**GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
         **{"enable_moe_block": True, **EXPERTS, "top_k_experts": 3, "layer_types": 2 * ALTERNATING},

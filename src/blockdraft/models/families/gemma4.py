@@ -106,6 +106,8 @@ def _parts_of(config: Fields, layer: int, sliding: bool) -> Parts:
 
 def _rotary(config: Fields, head_dim: int, sliding: bool) -> Rotary:
     kind = "sliding_attention" if sliding else "full_attention"
+    if "rope_parameters" not in config:
+        config = config.overlaid({"rope_parameters": {"full_attention": _FULL_ROTARY}})
     own = config.nested("rope_parameters").section(kind)
     return Rotary.read(config.overlaid({"rope_scaling": {"rope_type": "default"} | own}), head_dim)
 
@@ -159,12 +161,9 @@ _DEFAULTS = sizes(vocabulary=262144, width=2304, mlp=9216, layers=30, heads=8, c
 _DEFAULTS |= {"num_key_value_heads": 4, "head_dim": 256, "hidden_size_per_layer_input": 256}
 _DEFAULTS |= {"sliding_window": 512, "tie_word_embeddings": True}
 _DEFAULTS["hidden_activation"] = "gelu_pytorch_tanh"
-_DEFAULTS["rope_parameters"] = {
-    "full_attention": {
-        "rope_type": "proportional",
-        "partial_rotary_factor": 0.25,
-        "rope_theta": 1e6,
-    }
-}
+_FULL_ROTARY = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 _GGUF = Gguf("gemma4", keys=_KEYS, implied=_implied)
 GEMMA4 = Family("gemma4_text", describe, _DEFAULTS, _GGUF, varies_by_layer=True)
+_UNIFIED = {"hidden_size_per_layer_input": 0, "sliding_window": 1024}
+_UNIFIED |= {"max_position_embeddings": 262144}
+GEMMA4_UNIFIED = Family("gemma4_unified_text", describe, _DEFAULTS | _UNIFIED, varies_by_layer=True)

@@ -20,7 +20,7 @@ _MULTIMODAL = {
     "mistral3": "mistral",
     **dict.fromkeys(("llava", "llava_next"), "llama"),
     "llava_onevision": "qwen2",
-    **{name: f"{name}_text" for name in ("gemma4", "qwen3_5", "qwen3_5_moe")},
+    **{name: f"{name}_text" for name in ("gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
 }
 _TEXT_TENSOR = re.compile(
     r"(?:model\.|language_model\.)*((?:layers|embed_tokens\w*|per_layer_\w+|\w*norm|lm_head)\..*)"
