@@ -143,6 +143,7 @@ def test_an_overfitted_sample_is_accepted_in_whole_blocks_after_export(
         "batch": 1,
         "anchors": 32,
         "answer_tokens": 21,
+        "selector_top_k": tiny.VOCAB,  # With the same anchors in each step, some lack a shortlist.
     }
     status, command, _ = train(
         "run", "--arch", arch, learning_rate=0.01, label_temperature=0, **settings
@@ -203,7 +204,7 @@ def test_a_fine_tune_starts_from_the_bundled_drafter_of_its_shape(train, monkeyp
 
 def test_a_model_that_no_drafter_can_serve_is_refused_at_once(train, tmp_path):
     made = tiny.model("lfm2", layer_types=["conv", "full_attention"] * 2, head_dim=...)
-    status, _, notes = train("run", "--device=cpu", model=tiny.save(made, tmp_path / "lfm2"))
+    status, _, notes = train("run", "--backend=torch", model=tiny.save(made, tmp_path / "lfm2"))
     assert status == 1 and "cannot be rolled back" in notes and not (tmp_path / "run").exists()
 
 
