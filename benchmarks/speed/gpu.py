@@ -20,6 +20,7 @@ import transformers
 from torch.utils.benchmark import Timer
 
 from benchmarks.speed.shapes import QWEN3_8B, draft_seconds, save_paper_drafter
+from blockdraft.backends.pytorch.dense.drafter import graphed
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.drafter import TorchDrafter
@@ -88,6 +89,7 @@ def check_tokens(shape, device):
     """In float32 and four layers deep, where no near-tie should flip."""
     model, drafter = build(shape | {"num_hidden_layers": 4}, torch.float32, device)
     target, _ = served(model)
+    drafter = graphed(drafter, target)
     expected = model.generate(torch.tensor([PROMPT], device=device), max_new_tokens=24)[0].tolist()
     greedy, sampled = Sampling(), Sampling(0.8, top_k=50, top_p=0.9, seed=1)
     target.chooses_on_device = False
@@ -158,7 +160,7 @@ def main():
 
     for result in check_tokens(shape, options.device):
         report(*result)
-    model, drafter = build(shape, torch.bfloat16, options.device)
+    model, eager_drafter = build(shape, torch.bfloat16, options.device)
     read = sum(x.nbytes for name, x in model.named_parameters() if "embed_tokens" not in name)
     least_seconds = read / bandwidth(model)
     for name, compiler in (
@@ -166,9 +168,10 @@ def main():
         ("--compile", "eager" if options.tiny else "inductor"),
     ):
         target, has_graphs = served(model, compiler)
+        drafter = graphed(eager_drafter, target)
         print(f"\n{name}: {describe(target)}")
         if target.device.type == "cuda":
-            report("the step is recorded as graphs", has_graphs)
+            report("the step is recorded as graphs", has_graphs and drafter is not eager_drafter)
         report("the same bits drafted or plain, in bfloat16", has_same_bits(target))
         plain, drafted = (step_seconds(target, x) for x in (None, ChainProposer(drafter)))
         drafting = draft_seconds(target, drafter, repeats=30)

@@ -11,7 +11,10 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from blockdraft.backends.pytorch.dense.drafter import graphed
 from blockdraft.backends.pytorch.dense.target import DenseTarget
+from blockdraft.backends.pytorch.drafter import TorchDrafter
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.protocols import Segment
@@ -19,6 +22,7 @@ from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 
+SLIDING = ["sliding_attention"] * 2
 OTHER_GRAPHS = 1 + 4 * 2  # Committing, and each method of choosing for one row and for many.
 
 
@@ -134,6 +138,27 @@ def test_the_graphs_choose_and_commit_as_the_host_does(limits, monkeypatch):
     assert tiny.run(replayed, None, request).tokens == expected.tokens
     monkeypatch.undo()
     assert tiny.run(replayed, EagerTreeProposer(oracle), request).tokens == expected.tokens
+
+
+@pytest.mark.parametrize("second", [False, True])
+def test_the_drafters_graph_guesses_as_the_drafter_does(second, tmp_path):
+    """Past its window, with few and many new rows, and as two sequences take turns."""
+    window = {"use_sliding_window": True, "sliding_window": 20, "layer_types": SLIDING}
+    tiny.save_random_drafter(tmp_path, tiny.drafter_config(second, **window))
+    (target := DenseTarget(tiny.model(), "tiny")).recorder = tape = Tape()
+    direct = TorchDrafter(DrafterCheckpoint(tmp_path), target)
+    contexts = {x: [x.new_context(), x.new_context()] for x in (direct, graphed(direct, target))}
+    turns = [([0], 7), ([0], 3), ([0], 16), ([0], 0), ([0], 30), ([0], 1), ([1], 2), ([1], 5)]
+    for token, (chosen, rows) in enumerate([*turns, ([0, 1], 4), ([0], 1), ([0], 2)]):
+        features = torch.randn(rows, 2 * tiny.SHAPE["hidden_size"])
+        results = []
+        for drafter, own in contexts.items():
+            for index in chosen * bool(rows):
+                drafter.extend(own[index], [features])
+            drafts = drafter.draft([own[index] for index in chosen], [[token]] * len(chosen))
+            results.append([x.candidates([token] * n) for x in drafts for n in (1, x.depth)])
+        np.testing.assert_allclose(*results, atol=1e-4)
+    assert (tape.recorded, tape.replayed) == (1, 6)
 
 
 def test_jobs_join_and_leave_the_one_that_the_graphs_serve():

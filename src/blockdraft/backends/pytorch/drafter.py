@@ -55,9 +55,9 @@ class TorchDrafter:
         self._device = target.device
         load = _loader(checkpoint, target)
         with torch.device("meta"):
-            self._model = DrafterModel(replace(config, embedding_scale=1), windows)
-        self._model.load_state_dict({n: load(n) for n in self._model.state_dict()}, assign=True)
-        self._dtype = self._model.fc.weight.dtype
+            self.model = DrafterModel(replace(config, embedding_scale=1), windows)
+        self.model.load_state_dict({n: load(n) for n in self.model.state_dict()}, assign=True)
+        self._dtype = self.model.fc.weight.dtype
         self._embedding = load(OWN_EMBEDDING) if OWN_EMBEDDING in tensors else target.embedding
         self._projection = load(PROJECTION) if PROJECTION in tensors else None
 
@@ -76,9 +76,7 @@ class TorchDrafter:
     @torch.no_grad()
     def extend(self, context: Memory, chunks: Sequence[Tensor]) -> None:
         features = torch.cat(list(chunks)).to(self._dtype)
-        context.append(
-            self._model.contexts(self._model.fuse(features), context.length), self.window
-        )
+        context.append(self.model.contexts(self.model.fuse(features), context.length), self.window)
 
     @torch.no_grad()
     def draft(
@@ -86,25 +84,31 @@ class TorchDrafter:
     ) -> list[BlockDraft]:
         """Always whole blocks, since a GPU's rows are free."""
         anchors = [text[-1] for text in texts]
-        tokens = upload([*anchors, self._model.config.mask_token], self._device)
-        *embeddings, mask = self._embedding[tokens].to(self._dtype) * self.embedding_scale
-        states = torch.cat(
-            [
-                self._model(
-                    memory.layers, anchor[None], mask, torch.tensor([memory.length]), memory.length
-                )
-                for memory, anchor in zip(contexts, embeddings, strict=True)
-            ]
-        )
+        tokens = upload([*anchors, self.model.config.mask_token], self._device)
+        *embeddings, mask = self.embed(tokens) * self.embedding_scale
+        states = [
+            self.model(
+                memory.layers, anchor[None], mask, torch.tensor([memory.length]), memory.length
+            )
+            for memory, anchor in zip(contexts, embeddings, strict=True)
+        ]
+        return self.read(self.shortlists(torch.cat(states)))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding[tokens].to(self._dtype)
+
+    def shortlists(self, states: Tensor) -> Tensor:
+        """All that the host needs, for one transfer. float32 holds any token id exactly."""
         logits = functional.linear(states.to(self._head), self._head).to(self._device)
-        top_k = self._selector.top_k
-        logits, places = logits.topk(top_k)
-        # One transfer carries it all. float32 holds any token id exactly.
+        logits, places = logits.topk(self._selector.top_k)
         parts = [places, logits]
         if self._projection is not None:
             parts.append(functional.linear(states, self._projection))
-        blocks = to_numpy(torch.cat([part.float() for part in parts], dim=-1))
-        return [BlockDraft(self._selector, len(x), partial(_slot, x, top_k)) for x in blocks]
+        return torch.cat([part.float() for part in parts], dim=-1)
+
+    def read(self, shortlists: Tensor) -> list[BlockDraft]:
+        selector, blocks = self._selector, to_numpy(shortlists).copy()
+        return [BlockDraft(selector, len(x), partial(_slot, x, selector.top_k)) for x in blocks]
 
 
 def _slot(block: Floats, top_k: int, index: int, parent: int) -> Slot:

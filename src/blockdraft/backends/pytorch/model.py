@@ -198,13 +198,13 @@ class DrafterModel(nn.Module):
         ):
             begin = end - context.keys.shape[1]
             first = max(begin, int(starts.min()) - window + 1) if window else begin
-            hidden = _hidden(positions, torch.arange(first, end), window, causal)
+            hidden = hidden_from(positions, torch.arange(first, end), window, causal)
             seen = Context(*(part[:, first - begin :] for part in context))
             x = layer(x, angles, seen, upload(hidden, x.device))
         return x
 
 
-def _hidden(positions: Tensor, seen: Tensor, window: int, causal: bool) -> Tensor:
+def hidden_from(positions: Tensor, seen: Tensor, window: int, causal: bool) -> Tensor:
     """[A, B, T + B]: true where a slot may not see a context token, or a slot of its block."""
     earlier = seen.expand(len(positions), -1)
     distance = positions[:, :, None] - torch.cat([earlier, positions], dim=1)[:, None, :]
