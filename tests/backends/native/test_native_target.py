@@ -115,6 +115,23 @@ def test_a_prefix_is_reused_only_while_its_window_is_remembered(windowed, known,
         np.testing.assert_array_equal(tiny.feed(target, cache, [7, 8])[0], expected)
 
 
+@pytest.mark.parametrize(
+    ("length", "reused"), [(20, 20), (150, 100), (450, 450), (600, 500), (900, 900)]
+)
+def test_a_bookmark_outlasts_its_window(windowed, length, reused):
+    target, text = windowed[1], tiny.tokens(1000)
+    old = target.new_cache(0)
+    for start in range(0, len(text), 50):
+        tiny.feed(target, old, text[start : start + 50])
+        if old.length in (50, 100, 500):
+            old.bookmark()
+    assert old.retire() == 3 * 256 * target.cache_bytes_per_token
+    (cache := target.new_cache(0)).copy_from(old, length)
+    assert cache.length == reused
+    expected, _ = tiny.feed(target, read(target, text[:reused]), [7, 8])
+    np.testing.assert_array_equal(tiny.feed(target, cache, [7, 8])[0], expected)
+
+
 def test_a_retired_cache_holds_no_more_than_it_reports(target):
     tracemalloc.start()
     cache = target.new_cache(5000)

@@ -1,4 +1,6 @@
-"""Recurrent layers and experts keep the text of plain decoding, also through the prefix cache."""
+"""States, windows and experts keep the text of plain decoding, also through the prefix cache."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from oracles import ACCURACIES, PROPOSERS, Oracle
 from variants import FAMILIES, made_from
 
+from blockdraft.backends.native.cache import KVCache
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
@@ -15,6 +18,7 @@ from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 
 RECURRENT = ("qwen3.5 moe", "lfm2")
+WINDOWED = ("gemma 4", "gpt-oss")
 CONTROLS, ENDS = (tiny.START, tiny.EOS), frozenset([tiny.EOS])
 each_recurrent = pytest.mark.parametrize("family", RECURRENT)
 
@@ -38,7 +42,7 @@ def load(tmp_path_factory):
     return load
 
 
-@pytest.mark.parametrize("family", [*RECURRENT, "gemma 4", "gpt-oss"])
+@pytest.mark.parametrize("family", [*RECURRENT, *WINDOWED, "qwen3 moe"])
 @pytest.mark.parametrize("proposer", PROPOSERS.values(), ids=PROPOSERS)
 @pytest.mark.parametrize("accuracy", ACCURACIES.values(), ids=ACCURACIES)
 def test_any_guesses_give_the_plain_text(load, family, proposer, accuracy):
@@ -72,11 +76,12 @@ def turn(length, seed):
     return [tiny.START, *tiny.tokens(length, seed), tiny.EOS]
 
 
-@each_recurrent
+@pytest.mark.parametrize("family", [*RECURRENT, *WINDOWED])
 def test_the_prefix_cache_returns_to_the_places_where_prompts_part(load, family):
     target, prefixes = load(family), PrefixCache(1 << 30, CONTROLS)
     system, document, opening = turn(50, 1), tiny.tokens(600, 2), [tiny.START, 5, 6]
     first = [*system, tiny.START, *document, 7, 8, tiny.EOS]
+    further = family in WINDOWED  # Near its end, a window needs no bookmark.
 
     def cached_tokens(prompt):
         request = Request(prompt, 12, eos_tokens=ENDS)
@@ -91,18 +96,45 @@ def test_the_prefix_cache_returns_to_the_places_where_prompts_part(load, family)
     # Going on token for token starts from a state that has accepted guesses still to take in.
     length = len(cached_tokens.text)
     assert cached_tokens([*cached_tokens.text, 9]) == length - 1
-    assert cached_tokens(first + turn(9, 3) + turn(5, 4) + opening) == len(first)
+    assert cached_tokens(first + turn(9, 3) + turn(5, 4) + opening) == len(first) + further
     assert cached_tokens(system + turn(20, 5) + opening) == len(system)
 
     prefixes = PrefixCache(1 << 30, CONTROLS)
     cached_tokens(first + opening)
-    assert cached_tokens([*first[:-3], 9, 9, tiny.EOS, *opening]) == len(system) + 1 + 8 * 64
+    other_question = [*first[:-3], 9, 9, tiny.EOS, *opening]
+    assert cached_tokens(other_question) == len(system) + 1 + (8 + further) * 64
 
 
-@pytest.mark.parametrize(("family", "growing_layers"), [("lfm2", 1), ("qwen3.5 moe", 1)])
-def test_only_attention_grows_with_the_context(load, family, growing_layers):
+@pytest.mark.parametrize("family", [*RECURRENT, *WINDOWED])
+def test_turns_survive_long_answers_that_are_rewritten_and_take_no_more_copies(load, family):
+    target, prefixes = load(family), PrefixCache(1 << 30, CONTROLS)
+    history, extras = (system := turn(30, 0)), []
+
+    def ask(prompt):
+        request = Request([*prompt, tiny.START, 5], 260, eos_tokens=ENDS)
+        job = tiny.run(target, None, request, prefixes=prefixes)
+        assert job.output[:9] == tiny.run(target, None, replace(request, max_tokens=9)).output
+        return job
+
+    for seed in range(1, 6):
+        known, history = len(history), history + turn(9, seed) + turn(20, seed)
+        job = ask(history)
+        assert job.cached_tokens == known * (seed > 1)
+        extras.append(job.cache.retire() - KVCache.retire(job.cache))
+    assert 0 < extras[-1] <= extras[-3]
+    start = system + turn(9, 1)
+    assert ask(start + turn(20, 9)).cached_tokens == len(start) + (family in WINDOWED)
+
+
+@pytest.mark.parametrize("family", [*RECURRENT, *WINDOWED])
+def test_only_full_attention_grows_with_the_context(load, family):
+    def held(length):
+        request = Request(turn(30, 0) + turn(length, 1) + [tiny.START], 1, eos_tokens=ENDS)
+        tiny.run(target, None, request, prefixes=(prefixes := PrefixCache(1 << 30, CONTROLS)))
+        return prefixes.size
+
     target = load(family)
-    sizes = [tiny.run(target, None, Request(tiny.tokens(n), 1)).cache.retire() for n in (320, 3200)]
-    attention = next(x.mixer.body for x in target.spec.layers if hasattr(x.mixer.body, "kv_heads"))
-    per_token = 4 * attention.kv_heads * (attention.head_dim + 32) * growing_layers
-    assert sizes[1] - sizes[0] == pytest.approx(2880 * per_token, rel=0.05)
+    mixers = (layer.mixer.body for layer in target.spec.layers)
+    growing = [x for x in mixers if getattr(x, "window", 1) == 0 and x.source_layer is None]
+    per_token = sum(4 * x.kv_heads * (x.head_dim + 32) for x in growing)
+    assert 0.9 < (held(4000) - held(400)) / (3600 * per_token) < 1.2

@@ -46,7 +46,7 @@ class KVCache:
     def __init__(self, layout: CacheLayout) -> None:
         self.length = 0
         self._written = 0  # The most slots that a pass has ever reached.
-        self._rings = [_Ring(kind, count, layout.dtype) for kind, count in layout.kinds.items()]
+        self._rings = [Ring(kind, count, layout.dtype) for kind, count in layout.kinds.items()]
 
     @property
     def bytes_per_slot(self) -> int:
@@ -57,16 +57,19 @@ class KVCache:
         for ring in self._rings:
             if len(ring) > (blocks := _blocks(self.length)) + blocks // 4:
                 ring.resize(blocks)
-        return sum(len(ring) * ring.block_bytes for ring in self._rings)
+        return sum(ring.nbytes for ring in self._rings)
 
     def copy_from(self, other: "KVCache", length: int) -> None:
-        if not all(ring.remembers(length, other._written) for ring in other._rings):
+        self._copy_rings(other._rings, length, other._written)
+
+    def _copy_rings(self, rings: Sequence["Ring"], length: int, written: int) -> None:
+        if not all(ring.remembers(length, written) for ring in rings):
             return
         self.reserve(length)
-        for ring, source in zip(self._rings, other._rings, strict=True):
+        for ring, source in zip(self._rings, rings, strict=True):
             used = slice(_blocks(length))
             ring.keys[used], ring.values[used] = source.keys[used], source.values[used]
-        self.length, self._written = length, other._written
+        self.length, self._written = length, written
 
     def reserve(self, slots: int) -> None:
         for ring in self._rings:
@@ -89,14 +92,14 @@ class KVCache:
         self.length += len(path)
 
 
-class _Ring:
+class Ring:
     """Slots in blocks. With a window, it stops growing and new blocks replace the oldest.
 
     `Sequence` in csrc/kernels.h gives the layout within a block.
     """
 
     def __init__(self, kind: _Kind, layers: int, dtype: np.dtype[Any]) -> None:
-        self._window = kind.window
+        self.window = kind.window
         self.most_blocks = _blocks(kind.window + MAX_ROWS) if kind.window else 2**31
         heads, padded_dim = (0, layers, kind.kv_heads), _blocks(kind.head_dim) * CACHE_BLOCK
         self.keys: Array = np.zeros((*heads, kind.head_dim, CACHE_BLOCK), dtype)
@@ -107,9 +110,13 @@ class _Ring:
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.block_bytes
+
     def remembers(self, length: int, written: int) -> bool:
         """Whether it still has all that the token after the first `length` sees."""
-        return written - self.most_blocks * CACHE_BLOCK <= max(0, length - self._window)
+        return written - self.most_blocks * CACHE_BLOCK <= max(0, length - self.window)
 
     def resize(self, blocks: int) -> None:
         self.keys, self.values = _resized(self.keys, blocks), _resized(self.values, blocks)
