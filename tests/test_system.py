@@ -51,6 +51,7 @@ def test_free_memory_is_the_least_that_the_machine_and_its_containers_leave(
 
 
 HYBRID = {"devices/cpu_atom/cpus": "8-10,11"}
+OLD_GROUP = {"self/cgroup": "3:cpu,cpuacct:/docker/a", "fs/cgroup/cpu/cpu.cfs_period_us": 100000}
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,9 @@ HYBRID = {"devices/cpu_atom/cpus": "8-10,11"}
         ([0, 1, 2, 9], HYBRID, 2),
         (range(12), {"fs/cgroup/cpu.max": "250000 100000"}, 2),
         (range(12), {"fs/cgroup/cpu.max": "max 100000"}, 8),
+        (range(12), {"fs/cgroup/pod/cpu.max": "300000 100000"}, 3),
+        (range(12), OLD_GROUP | {"fs/cgroup/cpu/cpu.cfs_quota_us": 50000}, 1),
+        (range(12), OLD_GROUP | {"fs/cgroup/cpu/cpu.cfs_quota_us": -1}, 8),
     ],
 )
 def test_linux_gets_a_thread_for_each_performance_core(
@@ -70,6 +74,7 @@ def test_linux_gets_a_thread_for_each_performance_core(
     monkeypatch.setattr("sys.platform", "linux")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(allowed), raising=False)
     siblings = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files({"self/cgroup": "0::/pod/task"})
     files({siblings.format(cpu): f"{cpu & ~1}-{cpu | 1}" for cpu in range(8)} | facts)
     assert system.default_threads() == expected
 

@@ -7,16 +7,17 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 _PROC, _SYS = Path("/proc"), Path("/sys")
 # By controller, which cgroup v2 leaves unnamed: the files of the limit and of the usage, and the
 # prefix of the statistics that count a group's descendants too.
-_LAYOUTS = {
+_MEMORY_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
 def processor_name() -> str:
@@ -42,9 +43,10 @@ def _linux_cores() -> int:
     cpus = allowed - _cpu_list(_SYS / "devices/cpu_atom/cpus") or allowed  # Intel's small cores.
     siblings = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({min(_cpu_list(_SYS / siblings.format(cpu)), default=cpu) for cpu in cpus})
-    with contextlib.suppress(ValueError):  # No quota reads as "max".
-        quota, period = map(int, _read(_SYS / "fs/cgroup/cpu.max").split())
-        cores = min(cores, max(1, quota // period))
+    for folder, files in _cgroups(_QUOTA_FILES):
+        with contextlib.suppress(ValueError):  # No quota reads as "max", or as -1.
+            quota, period = map(int, " ".join(_read(folder / file) for file in files).split())
+            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
     return cores
 
 
@@ -69,20 +71,23 @@ def available_memory() -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """What is left under the limit of this process's group, and of each group around it."""
-    lines = _read(_PROC / "self/cgroup").splitlines()
-    for _, controller, name in (line.split(":", 2) for line in lines):
-        if controller not in _LAYOUTS:
-            continue
-        *files, prefix = _LAYOUTS[controller]
+    for folder, (*files, prefix) in _cgroups(_MEMORY_FILES):
+        with contextlib.suppress(OSError, ValueError):  # No limit reads as "max".
+            limit, usage = (int((folder / file).read_text()) for file in files)
+            # Usage includes cached files, which the kernel gives up when memory is needed.
+            stats = (folder / "memory.stat").read_text()
+            cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", stats, re.MULTILINE)
+            yield limit - usage + sum(map(int, cached))
+
+
+def _cgroups(files: Mapping[str, tuple[str, ...]]) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """This process's group and each one around it, for the controllers that have `files`."""
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
         own = Path(name.lstrip("/"))
-        for folder in (_SYS / "fs/cgroup" / controller / group for group in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):  # No limit reads as "max".
-                limit, usage = (int((folder / file).read_text()) for file in files)
-                # Usage includes cached files, which the kernel gives up when memory is needed.
-                stats = (folder / "memory.stat").read_text()
-                cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", stats, re.MULTILINE)
-                yield limit - usage + sum(map(int, cached))
+        for controller in files.keys() & controllers.split(","):
+            for group in (own, *own.parents):
+                yield _SYS / "fs/cgroup" / controller / group, files[controller]
 
 
 def _read(path: Path) -> str:
