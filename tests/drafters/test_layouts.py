@@ -34,6 +34,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen
 
 from blockdraft import BlockdraftError
 from blockdraft.api.loading import Model, Placement
+from blockdraft.backends.native import packing
 from blockdraft.drafters import speculators
 from blockdraft.drafters.checkpoint import DrafterCheckpoint, save_drafter
 from blockdraft.drafters.trial import ScaleTrial
@@ -315,14 +316,28 @@ def exported(cli, folder, tmp_path):
     return tmp_path / "whole.gguf"
 
 
-def test_a_quantised_gguf_drafts_as_its_values_do(loaded, cli, folder, exported, tmp_path):
-    small = rewritten(exported, tmp_path / "a.gguf", kind=gguf.GGMLQuantizationType.Q8_0)
-    assert DrafterCheckpoint(small).tensors.format_of("fc.weight") == "Q8_0"
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_a_quantised_gguf_drafts_as_its_values_do(loaded, cli, folder, exported, kind, tmp_path):
+    small = rewritten(exported, tmp_path / "a.gguf", kind=gguf.GGMLQuantizationType[kind])
+    assert DrafterCheckpoint(small).tensors.format_of("fc.weight") == kind
     expected = scores_of(draft_of(loaded, rewritten(small, tmp_path / "b.gguf")))
     assert_agree(scores_of(draft_of(loaded, small)), expected, atol=0.2)  # Inputs are rounded.
     command = ["generate", "Hi", "--model", folder, "--backend", loaded.target.backend]
     plain, drafted = (cli(*command, "--max-tokens=9", "--drafter", x) for x in ("none", small))
     assert drafted[:2] == (0, plain[1])
+
+
+@pytest.mark.parametrize(("kind", "fitted_again"), [("Q8_0", True), ("Q4_0", False)])
+def test_a_gguf_below_eight_bits_runs_as_it_is(
+    model, exported, kind, fitted_again, monkeypatch, tmp_path
+):
+    formats, pack = set(), packing._pack
+    monkeypatch.setattr(
+        packing, "_pack", lambda *x: formats.add((x[1][0].format, x[2])) or pack(*x)
+    )
+    small = rewritten(exported, tmp_path / "a.gguf", kind=gguf.GGMLQuantizationType[kind])
+    assert np.isfinite(scores_of(draft_of(model, small, paper=False))).any()
+    assert (kind, None) in formats and ((kind, "int8") in formats) == fitted_again
 
 
 @pytest.mark.parametrize(
