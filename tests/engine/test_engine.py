@@ -284,6 +284,24 @@ def test_a_second_turn_prefills_only_what_is_new_and_drafts_the_same(model, draf
     assert job.cached_tokens == len(first.tokens) - 1
 
 
+@pytest.mark.parametrize(("shared", "seen"), [(360, 168), (200, 8), (100, 0)])
+def test_the_prefix_cache_keeps_features_only_from_near_the_end(target, monkeypatch, shared, seen):
+    class Windowed(Oracle):
+        window = 150
+
+    monkeypatch.setattr("blockdraft.engine.request._REWOUND_ROWS", 30)
+    proposer, prefixes = ChainProposer(Windowed([0] * 512, 0)), PrefixCache(1 << 24)
+    text, engine = tiny.tokens(400), Engine(target, proposer, prefixes)
+    tiny.run(target, proposer, Request(text, 1), prefixes=prefixes)
+    job = engine.submit(Request([*text[:shared], tiny.MASK], 1))
+    assert job.cached_tokens == shared
+    engine.step()
+    _, expected = tiny.feed(target, cache := target.new_cache(0), text[:180], Oracle.taps)
+    expected = [*expected, *tiny.feed(target, cache, text[180:360], Oracle.taps)[1]]
+    kept = np.concatenate(job.features)[:-1]
+    assert len(kept) == seen and (kept == np.array(expected)[shared - seen : shared]).all()
+
+
 def test_the_prefix_cache_stays_within_its_capacity(target):
     prefixes = PrefixCache(150 * target.cache_bytes_per_token)
     requests = [Request([seed, *PROMPT], 5) for seed in range(9)]

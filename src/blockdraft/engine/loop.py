@@ -133,7 +133,7 @@ class Engine:
         event = Event(job, job.tokens[known:], output.features(path), sources)
         self.proposer.observe(job, event.tokens, event.features)
         if job in self._prefixes_of:
-            job.features.append(event.features)
+            job.keep_features(event.features, self.proposer.window)
         if job.finish_reason:
             self.cancel(job)
         return event

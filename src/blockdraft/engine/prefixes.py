@@ -25,7 +25,8 @@ class _Entry(NamedTuple):
     boundaries: Ints  # The lengths at which reuse may end.
     question: int  # A text that shares this many tokens goes on with the same conversation.
     cache: Cache
-    features: list[Features]  # In chunks. From these the drafter rebuilds its window.
+    features: Collection[Features]  # In chunks. From these the drafter rebuilds its window.
+    features_start: int
     size: int
 
 
@@ -57,7 +58,8 @@ class PrefixCache:
         question = _question(job, controls) or int(boundaries[-1]) or len(tokens) + 1
         whole = [len(request.prompt), cache.length]  # To match these is to know all of it.
         boundaries = np.union1d(boundaries, whole)
-        new = _Entry(request.cache_salt, tokens, boundaries, question, cache, job.features, size)
+        features = job.features, job.features_start
+        new = _Entry(request.cache_salt, tokens, boundaries, question, cache, *features, size)
         # A template may rewrite an answer once it is history, so only the question has to match.
         kept = [old for old in self._entries if _matched(old, new.salt, tokens) < old.question]
         self._entries = [*kept, new][-_MAX_ENTRIES:]
@@ -95,7 +97,9 @@ class PrefixCache:
         found = [(length, entry) for entry in self._entries if (length := reusable(entry))]
         for length, entry in sorted(found, key=lambda pair: -pair[0]):
             cache.copy_from(entry.cache, length)  # Not every cache can go back that far.
-            if missing := cache.length:
+            if cache.length:
+                job.features_start = min(entry.features_start, cache.length)
+                missing = cache.length - job.features_start
                 for chunk in entry.features:
                     if missing > 0:
                         job.features.append(chunk[:missing])

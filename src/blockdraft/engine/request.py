@@ -1,5 +1,6 @@
 """What is asked of the engine, and how far each request has come."""
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -11,6 +12,9 @@ from blockdraft.engine.sampling import NOT_FINITE, Sampling
 from blockdraft.errors import BlockdraftError, ContextLengthError
 
 FinishReason = Literal["stop", "length"]
+
+# A row of features can outweigh a row of the cache. Going back further costs only some guesses.
+_REWOUND_ROWS = 4096
 
 
 def check_prompt(target: Target[Any], prompt: Sequence[int]) -> None:
@@ -60,7 +64,8 @@ class Job:
     bookmarks: list[int] = field(default_factory=list)  # Lengths that the cache has yet to mark.
     guesses: int = 0  # Verified, whether accepted or not.
     logprobs: list[Logprob] = field(default_factory=list)
-    features: list[Features] = field(default_factory=list)  # Kept only for the prefix cache.
+    features: deque[Features] = field(default_factory=deque)  # Kept only for the prefix cache.
+    features_start: int = 0  # The position of their first row.
 
     @property
     def output(self) -> list[int]:
@@ -79,6 +84,13 @@ class Job:
     def max_depth(self) -> int:
         """How many guesses can still be of use: the target adds one token to those accepted."""
         return self.max_length - len(self.tokens) - 1 if self.request.speculate else 0
+
+    def keep_features(self, newest: Features, window: int | None) -> None:
+        """Enough to fill a drafter's `window` again, if a later prompt parts near the end."""
+        self.features.append(newest)
+        needed_from = self.cache.length - window - _REWOUND_ROWS if window else 0
+        while self.features_start + len(self.features[0]) <= needed_from:
+            self.features_start += len(self.features.popleft())
 
     def choose(self, output: TargetOutput, row: int) -> int:
         """Append the token that follows from one row of logits."""

@@ -116,7 +116,7 @@ def test_a_prefix_is_reused_only_while_its_window_is_remembered(windowed, known,
 
 
 @pytest.mark.parametrize(
-    ("length", "reused"), [(20, 20), (150, 100), (450, 450), (600, 500), (900, 900)]
+    ("length", "reused"), [(20, 20), (450, 100), (490, 490), (600, 500), (900, 900)]
 )
 def test_a_bookmark_outlasts_its_window(windowed, length, reused):
     target, text = windowed[1], tiny.tokens(1000)

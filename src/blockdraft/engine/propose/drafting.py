@@ -47,7 +47,7 @@ class DraftingProposer(Proposer):
     """Features wait until a draft needs them, so a resting drafter costs nothing."""
 
     def __init__(self, drafter: Drafter[Any] | None) -> None:
-        super().__init__(drafter.taps if drafter else ())
+        super().__init__(*(drafter.taps, drafter.window) if drafter else ())
         self.drafter = drafter
         self._feeds: dict[Job, _Feed] = {}
 

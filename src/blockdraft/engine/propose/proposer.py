@@ -13,8 +13,8 @@ class Proposer:
     Whatever a proposer does, the output stays the same: it changes only the speed.
     """
 
-    def __init__(self, taps: tuple[int, ...] = ()) -> None:
-        self.taps = taps
+    def __init__(self, taps: tuple[int, ...] = (), window: int | None = None) -> None:
+        self.taps, self.window = taps, window  # As a `Drafter`'s.
         self.drafting_seconds = 0.0
 
     def open(self, job: Job) -> None:
