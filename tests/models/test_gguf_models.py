@@ -182,6 +182,17 @@ def test_bench_and_doctor_take_a_file(cli, file, folder, drafter_folder, tmp_pat
     assert ours[:2] == (theirs[0], theirs[1].replace(str(folder), str(file))) and ours[1]
 
 
+def test_train_and_export_take_a_file(cli, train, file, tmp_path):
+    assert train("run", "--threads=1", model=file)[0] == 0
+    out = tmp_path / "drafter.gguf"
+    assert cli("export", tmp_path / "run", "--model", file, "--format=gguf", "--out", out)[0] == 0
+    plain, drafted = (
+        LLM(file, drafter, threads=1).generate("Hi", max_tokens=30) for drafter in ("none", out)
+    )
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.accepted_guesses + drafted.rejected_guesses
+
+
 IQ2_XXS = gguf.GGMLQuantizationType.IQ2_XXS, np.zeros((256, 66), np.uint8)
 REFUSALS = {
     "blk.1.ffn_up.weight in .* is IQ2_XXS": {"tensors": {"blk.1.ffn_up.weight": IQ2_XXS}},
