@@ -1,0 +1,60 @@
+"""What the default costs a mixture of experts when no guess is of use, on random weights.
+
+    python -m benchmarks.speed.useless
+
+It needs 6 GB of disk and no network. The text is sampled, so that lookup finds no loop to copy.
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import tables
+from benchmarks.speed.families import CONTEXT, SHAPES, write_model
+from benchmarks.speed.shapes import QWEN3_4B, save_paper_drafter
+from blockdraft.api.source import Source
+from blockdraft.backends.native.drafter import NativeDrafter
+from blockdraft.backends.native.precision import Precision
+from blockdraft.backends.native.runtime import Runtime
+from blockdraft.backends.native.target import NativeTarget
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.engine.loop import Engine
+from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.request import Request
+from blockdraft.engine.sampling import Sampling
+
+SHAPE, TOKENS = "Qwen3-30B-A3B, 12 layers", 768
+# The model keeps a quarter of its layers, so the drafter has two in place of five.
+DECODER = QWEN3_4B | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 12}
+DRAFTER = {"num_hidden_layers": 2}
+
+
+def decode_by_turns(engines):
+    """Each engine's job and its seconds. The one that is furthest behind takes the next step."""
+    request = Request(range(CONTEXT), TOKENS, Sampling(1, seed=0))
+    jobs, seconds = {x: x.submit(request) for x in engines}, dict.fromkeys(engines, 0.0)
+    while running := [engine for engine in engines if engine.jobs]:
+        engine = min(running, key=lambda x: len(jobs[x].tokens))
+        decodes, started = not jobs[engine].prefilling, time.perf_counter()
+        engine.step()
+        seconds[engine] += decodes * (time.perf_counter() - started)
+    return [(jobs[engine], seconds[engine]) for engine in engines]
+
+
+def main():
+    os.environ["BLOCKDRAFT_CACHE"] = ""  # These weights will not be loaded again.
+    with tempfile.TemporaryDirectory() as name:
+        write_model(path := Path(name, "random.gguf"), *SHAPES[SHAPE])
+        checkpoint = Source(path).checkpoint()
+        target = NativeTarget(checkpoint, Runtime(), Precision.choose(checkpoint))
+        save_paper_drafter(folder := Path(name, "drafter"), DECODER, DRAFTER)
+        proposer = TreeProposer(NativeDrafter(DrafterCheckpoint(folder), target))
+        (plain, base), (job, seconds) = decode_by_turns([Engine(target), Engine(target, proposer)])
+    assert job.tokens == plain.tokens and len(job.output) == TOKENS
+    tables.header("Shape", "Guesses", "Accepted", "Speed over plain")
+    tables.row(SHAPE, job.guesses, plain.steps - job.steps, f"{base / seconds:.2f}×")
+
+
+if __name__ == "__main__":
+    main()
