@@ -76,6 +76,9 @@ def root(tmp_path_factory):
         tokenizer.save_pretrained(folder)
         if case.startswith("granite 4"):  # The converter knows only the name in IBM's configs.
             tiny.edit_json(folder / "config.json", layer_types=["attention"] * 4)
+        if case.startswith("gemma 4 unified"):  # And only the multimodal one in Google's.
+            names = ["Gemma4UnifiedForConditionalGeneration"]
+            tiny.edit_json(folder / "config.json", architectures=names)
         if case.startswith("qwen3.5"):
             add_prediction_layer(folder)
         commands.append([str(folder), "--outtype=f32", f"--outfile={folder}/m.gguf", *options])
