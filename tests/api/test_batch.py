@@ -4,8 +4,10 @@ from itertools import count, islice
 import pytest
 import tiny
 from backends.test_torch_backend import FAMILIES
+from variants import VARIANTS, made_from
 
 from blockdraft import LLM, BlockdraftError
+from blockdraft.backends.native.state import RecurrentCache
 from blockdraft.engine.loop import Engine
 
 SHARED = "Translate this line into Norwegian: "
@@ -49,6 +51,14 @@ def test_caches_that_cannot_go_back_share_a_start_too(name):
         llm.generate(x, max_tokens=4).token_ids for x in prompts
     ]
     assert min(x.cached_tokens for x in answers) >= len(SHARED)
+
+
+def test_only_the_shared_start_pays_for_copies_of_a_state(tmp_path, monkeypatch):
+    marked = []
+    monkeypatch.setattr(RecurrentCache, "bookmark", lambda cache: marked.append(cache.length))
+    llm = LLM(tiny.save(made_from(VARIANTS["lfm2"]), tmp_path), "none", backend="native", threads=1)
+    answers = llm.generate_batch([2 * SHARED + x * 70 for x in "abc"], max_tokens=2)
+    assert marked == [64] and min(x.cached_tokens for x in answers) >= 2 * len(SHARED)
 
 
 def test_scarce_memory_means_fewer_rows_at_a_time(folder, passes, monkeypatch):

@@ -34,6 +34,9 @@ class _SharedPrefix(PrefixCache):
 
     request: Request | None = None
 
+    def bookmarks(self, job: Job) -> list[int]:
+        return super().bookmarks(job) if job.request is self.request else []
+
     def store(self, job: Job) -> None:
         if job.request is self.request:
             self._entries.clear()
