@@ -40,7 +40,7 @@ SECTIONS = {
     ],
     "agent": ["speed.agent {Q4_K_M} --llama-server {binaries}/llama-server"],
     "serving": ["speed.server {prompts} --only load turn", "speed.batch {chat}"],
-    "families": [f"speed.families {RIVAL}", "speed.published"],
+    "families": [f"speed.families {RIVAL}", "speed.published", "speed.useless"],
 }
 
 

@@ -35,9 +35,9 @@ class GraphedDrafter:
     """
 
     def __init__(self, drafter: TorchDrafter, recorder: Recorder, max_positions: int) -> None:
+        self.taps, self.window = drafter.taps, drafter.window
         assert drafter.window
         self._drafter, self._model, self._window = drafter, drafter.model, drafter.window
-        self.taps, self.window = drafter.taps, drafter.window
         self.embedding_scale = drafter.embedding_scale
         config, weight = self._model.config, self._model.fc.weight
         heads = config.decoder.layers, 2, config.decoder.kv_heads
