@@ -50,6 +50,10 @@ def _linux_cores() -> int:
     return cores
 
 
+def has_gpu_driver() -> bool:
+    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+
+
 def memory_nodes() -> int:
     """With more than one, some memory is further from a core than the rest."""
     return len(_cpu_list(_SYS / "devices/system/node/has_cpu")) or 1

@@ -14,7 +14,7 @@ from blockdraft.api.loading import Model, Placement
 def test_apple_silicon_takes_the_native_back_end_without_importing_pytorch(folder):
     script = (
         "import platform, sys; from blockdraft.api import loading; import psutil; "
-        "sys.platform, platform.machine, loading._GPU_DRIVERS = 'darwin', lambda: 'arm64', (); "
+        "sys.platform, platform.machine, loading.has_gpu_driver = 'darwin', lambda: 'arm64', bool; "
         "print(loading.Model.load(sys.argv[1], loading.Placement(threads=1)).target.backend, "
         "'torch' in sys.modules)"
     )
@@ -41,7 +41,7 @@ def test_a_gpu_is_taken_only_where_it_should_be(
     )
     if kind == "unsupported":
         tiny.edit_json(path / "config.json", hidden_act="relu")
-    monkeypatch.setattr(loading, "_GPU_DRIVERS", (tmp_path,))
+    monkeypatch.setattr(loading, "has_gpu_driver", lambda: True)
     monkeypatch.setattr("blockdraft.backends.pytorch.loading.accelerator", lambda: accelerator)
     monkeypatch.setattr("blockdraft.backends.pytorch.loading.checked_device", str)
     monkeypatch.setattr("blockdraft.backends.pytorch.loading.load_model", load_model)

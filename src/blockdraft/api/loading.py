@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from blockdraft.api.source import Source
@@ -27,13 +26,12 @@ from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.protocols import Drafter
 from blockdraft.errors import BlockdraftError, Unsupported, require_extra
 from blockdraft.models.checkpoint import TargetCheckpoint
-from blockdraft.system import available_memory
+from blockdraft.system import available_memory, has_gpu_driver
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 Name = str | os.PathLike[str]
 
 
@@ -225,8 +223,7 @@ def _wrap(model: Any, name: str, placement: Placement) -> LoadedTarget:
 
 def _has_cuda() -> bool:
     """Asks PyTorch only where there is a driver, because importing it takes seconds."""
-    has_driver = any(Path(path).exists() for path in _GPU_DRIVERS)
-    if not has_driver or not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+    if not has_gpu_driver() or not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         return False
     from blockdraft.backends.pytorch.loading import accelerator
 

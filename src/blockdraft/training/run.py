@@ -151,7 +151,7 @@ class Run:
         )
         if is_new and not self._init and not session.endpoint:
             plan.refuse_if_hopeless()
-        plan.announce(from_scratch=not self._init)
+        plan.announce(from_scratch=is_new and not self._init)
         return plan
 
     def _trainer(

@@ -31,7 +31,9 @@ def tables(report: Report) -> list[Table]:
     drafting = {name: x for name, x in modes.items() if name != BASELINE and x["step_shares"]}
     acceptance = {name: dict(enumerate(x["acceptance"], 1)) for name, x in drafting.items()}
     every = [
-        _speeds("Decoding speed", "Set", summaries(report)),
+        _speeds(
+            "Decoding speed (τ is tokens for each pass of the model)", "Set", summaries(report)
+        ),
         _speeds("Sweeps, as means over the sets", "Setting", swept),
         Table("An answer", ["Mode", "First token, s", "End to end, s", "Different"], [latency]),
         _shares("Passes that accept at least so many guesses", acceptance, "{:.0%}"),
@@ -58,7 +60,7 @@ def _speeds(title: str, subject: str, by_name: Report) -> Table:
         rows = [["", "", mode, *cells(result)] for mode, result in summary["modes"].items()]
         rows[0][:2] = name, f"{summary['left_out']} of {summary['prompts']}"
         sections.append(rows)
-    header = [subject, "Loops", "Mode", "Tokens/s", "Speed-up", "95% interval", "Tokens/pass"]
+    header = [subject, "Loops", "Mode", "Tokens/s", "Speed-up", "95% interval", "τ"]
     return Table(title, header, sections)
 
 

@@ -24,7 +24,8 @@ def describe(config: Fields) -> ModelSpec:
             raise Unsupported(f"gpt-oss with another {key}")
     config = config.overlaid({"moe_intermediate_size": config.integer("intermediate_size")})
     parts = replace(Parts.read(config), activation="clipped_silu")
-    rotary = Rotary.read(config.with_defaults({"rope_parameters": _YARN}), parts.head_dim)
+    scaling = config.section("rope_parameters") or _YARN
+    rotary = Rotary.read(config.overlaid({"rope_parameters": scaling}), parts.head_dim)
     sliding = sliding_layers(config, lambda i: i % 2 == 0)
     count = config.integer("num_experts", config.values.get("num_local_experts"))
 

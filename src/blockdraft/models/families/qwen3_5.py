@@ -25,6 +25,9 @@ from blockdraft.models.spec import (
 
 
 def describe(config: Fields) -> ModelSpec:
+    if sparse := config.values["model_type"] == "qwen3_5_moe_text":
+        shared_size = config.integer("shared_expert_intermediate_size")
+        config = config.overlaid({"intermediate_size": shared_size})
     parts = Parts.read(config, norm_offset=1)
     rotary = Rotary.read(config, parts.head_dim, partial=True)
     interval = config.integer("full_attention_interval", 4)
@@ -36,7 +39,6 @@ def describe(config: Fields) -> ModelSpec:
         mixer = (
             _delta_net(config, parts, i) if recurrent[i] else _attention(config, parts, i, rotary)
         )
-        sparse = config.values["model_type"] == "qwen3_5_moe_text"
         return parts.layer(i, mixer, _experts(config, parts, i) if sparse else parts.mlp(i))
 
     return parts.model(config, layer)
@@ -72,10 +74,9 @@ def _delta_net(config: Fields, parts: Parts, i: int) -> DeltaNet:
 
 
 def _experts(config: Fields, parts: Parts, i: int) -> Experts:
-    size = config.integer("shared_expert_intermediate_size")
     return replace(
         parts.experts(i, config, config.integer("num_experts")),
-        shared=replace(parts, mlp_size=size).mlp(i, "mlp.shared_expert"),
+        shared=parts.mlp(i, "mlp.shared_expert"),
         shared_gate=Projection(parts.module(i, "mlp.shared_expert_gate"), 1, parts.hidden_size),
     )
 
@@ -91,7 +92,6 @@ def _implied(config: Fields) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
         "layer_types": types[:layers] or None,
-        "intermediate_size": config.values.get("intermediate_size") or 1,  # Experts have their own.
         "linear_value_head_dim": config.integer("values")
         // config.integer("linear_num_value_heads"),
         # The converter reorders the heads. Undoing that would cut through blocks of weights.
