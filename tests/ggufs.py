@@ -1,4 +1,4 @@
-"""Random GGUF blocks, and tiny models written as llama.cpp's converter writes them."""
+"""Random GGUF blocks, and models written as llama.cpp's converter writes them."""
 
 import itertools
 import json
@@ -7,6 +7,9 @@ import math
 import gguf
 import numpy as np
 import tiny
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from blockdraft.api.loading import DEFAULT_MODEL
 
 # Where each type keeps its float16 numbers.
 _HALVES = {
@@ -123,3 +126,19 @@ def save_gguf(path, made, architecture="llama", *, types=(), settings=(), metada
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def save_smollm2(path, type_name):
+    """The real default model, with every matrix in one type."""
+    made = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL)
+    tokenizer, kind = (
+        AutoTokenizer.from_pretrained(DEFAULT_MODEL),
+        gguf.GGMLQuantizationType[type_name],
+    )
+    tensors = {
+        name: (kind, gguf.quantize(array, kind))
+        for name, array in tensors_of(made).items()
+        if array.ndim == 2
+    }
+    metadata = vocabulary_of(tokenizer, made.config.vocab_size, "smollm")
+    return save_gguf(path, made, metadata=metadata, tensors=tensors)
