@@ -57,7 +57,7 @@ def test_the_answer_goes_to_stdout_and_one_line_to_stderr(cli, folder):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["bench", "--against", "http://127.0.0.1:PORT/v1"], "no address"),
+        (["bench", "--against", "http://127.0.0.1:PORT/v1"], "not a URL"),
         (["bench", "--html", f"{__file__}/report.html"], "cannot write"),
         (["bench", "--drafter=none", "--also=drafter"], "needs a trained drafter"),
         (["export", "lookup", "--out", "unused"], "no weights"),

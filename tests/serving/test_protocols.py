@@ -331,7 +331,7 @@ def test_each_request_has_one_line_in_the_log_without_its_text(actor, caplog):
     fetch(actor.port, CHAT, {"messages": secret, "temperature": "x219961"})
     eventually(lambda: len(caplog.messages) > 1)
     answered, refused = caplog.messages
-    assert answered.startswith(f"POST {CHAT} 200") and "wrote 7" in answered
+    assert answered.startswith(f"POST {CHAT} 200") and "7 generated" in answered
     assert r"ignored 'new\nfield', 'mood';" in answered
     assert refused.startswith(f"POST {CHAT} 400") and "temperature" in refused
     assert "219961" not in answered + refused

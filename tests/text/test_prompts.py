@@ -101,7 +101,7 @@ def test_fields_that_stay_out_of_the_prompts_are_named(tmp_path, caplog):
     ((conversation, columns),) = read_rows(str(tmp_path / "a.csv"), skip_unusable=False)
     assert conversation.messages[0]["content"] == "Age?\n\nAnn is 3."
     assert columns == {"id": "1", "context": "Ann is 3.", "question": "Age?", "Answer": "3"}
-    assert "not part of the prompts: id, answer" in caplog.text
+    assert "not sent to the model: id, answer" in caplog.text
 
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
@@ -264,7 +264,7 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.jsonl", b'[{"role": "user", "content": "a", "tools": "[]"}]', "no other text field"),
         ("a.jsonl", b'{"instruction": "What is this?", "images": ["a.png"]}', "only text"),
         ("a.jsonl", b'[{"role": "narrator", "content": "a"}]', "system, user, assistant or tool"),
-        ("a.jsonl", b'{"prompt": "a", "tools": [{"type": "web_search"}]}', "needs a name"),
+        ("a.jsonl", b'{"prompt": "a", "tools": [{"type": "web_search"}]}', "has no name"),
         ("a.csv", b"id,prompt\n1,a\n2,b,c\n", "line 3: 3 cells"),
         ("a.csv", b'id,prompt\n1,"a\n2,b\n', "line 2"),
         ("a.csv", b"a,b\n1,2\n", "no header"),

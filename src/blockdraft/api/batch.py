@@ -30,7 +30,7 @@ class _Answer:
 
 
 class _SharedPrefix(PrefixCache):
-    """Keeps the work of one request, which reads the prefix and stops."""
+    """Keeps the KV cache of one request, which only prefills the shared prefix."""
 
     request: Request | None = None
 
@@ -54,7 +54,7 @@ class Batch:
     def run(
         self, tasks: Iterable[Task | BlockdraftError]
     ) -> Iterator[Completion | BlockdraftError]:
-        """Tasks are drawn only as room frees up. An error takes its task's place."""
+        """Reads `tasks` only as there is room to run them. A failed task yields its error."""
         answers = deque[_Answer]()
         try:
             for task, following in pairwise(chain(tasks, [None])):
@@ -73,7 +73,7 @@ class Batch:
                 answer.cancel()
 
     def _share(self, request: Request, following: Request) -> None:
-        """Compute what two neighbours have in common, unless the saved prefix is about that."""
+        """Prefill the prefix that two requests share, unless nearly all of it is cached."""
         saved = self._prefix.request.prompt if self._prefix.request else ()
         shared = _common(request.prompt[:-1], following.prompt[:-1])
         known = len(saved) if _common(saved, request.prompt[:-1]) == len(saved) else 0

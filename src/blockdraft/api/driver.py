@@ -10,7 +10,7 @@ from blockdraft.engine.request import Job, Request
 
 
 class Driver:
-    """Whichever thread needs tokens steps the engine, first doing what the others have asked."""
+    """Whichever thread needs tokens steps the engine, after any pending submits and cancels."""
 
     def __init__(self, generator: Generator) -> None:
         self._generator = generator

@@ -23,8 +23,8 @@ class Completion:
     token_ids: list[int]  # Generated only, with the token that ended the text.
     finish_reason: FinishReason
     prompt_tokens: int
-    cached_tokens: int  # Of the prompt, whose work was saved from an earlier request.
-    steps: int  # Target passes after prefill.
+    cached_tokens: int  # Prompt tokens that came from the prefix cache.
+    steps: int  # Forward passes after prefill.
     accepted_guesses: int
     rejected_guesses: int
     prefill_seconds: float
@@ -44,10 +44,10 @@ class Completion:
 
 @dataclass(frozen=True)
 class Chunk:
-    """What one pass of the target added. The lists have an item for each token."""
+    """The tokens from one forward pass. The lists have an item for each token."""
 
     token_ids: list[int]
-    pieces: list[str]  # The text that each token made final, which may be none.
+    pieces: list[str]  # The text that each token completed, which may be empty.
     sources: list[Source]
     logprobs: list[Logprob] | None = None
     completion: Completion | None = None  # On the last chunk.
@@ -112,7 +112,7 @@ class Generator:
             for event in self.engine.step():
                 self._deliver(event)
         except BaseException as error:
-            # A step that broke off may have left any job half advanced.
+            # An interrupted step may have left any job half advanced.
             cause = error if isinstance(error, Exception) else BlockdraftError("interrupted")
             for job, progress in list(self._progress.items()):
                 job.error = cause

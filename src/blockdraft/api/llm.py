@@ -19,20 +19,21 @@ T = TypeVar("T")
 class LLM:
     """A language model that generates faster with a drafter, and writes the same text.
 
-    Several threads may use one instance. Their requests then share passes of the model.
+    Several threads may use one instance. Their requests are then batched together.
 
     Args:
         model: A GGUF file, a folder, a hub id, or a transformers model that is already loaded.
         tokenizer: A transformers tokenizer. A loaded model needs one.
-        drafter: "auto", "none" for plain decoding, "lookup", a hub id or a folder.
-        backend: "auto", "native" or "torch".
+        drafter: Where draft tokens come from: "auto" finds the model's drafter, "lookup" only
+            copies from earlier text, and "none" is plain decoding. Or a drafter's path or hub id.
+        backend: "auto", "native" (blockdraft's CPU kernels) or "torch".
         device: "cpu", "cuda", "cuda:1", "mps" and so on.
         threads: CPU threads; by default one for each physical core.
         compile: Fuse the kernels of the PyTorch step with torch.compile.
         quantize: "int8" or "int4" for smaller weights: faster, and a slightly different model.
-        lookup: Whether guesses also come from earlier in the text.
-        paper: Run the drafter as its authors' package does: one chain, the whole block.
-        prefix_cache_mb: Memory in which to keep finished requests, for prompts that repeat them.
+        lookup: Whether draft tokens are also copied from earlier in the text.
+        paper: Draft as the DFlash paper's code does: one full-length draft per pass, no lookup.
+        prefix_cache_mb: Memory for finished requests' KV caches, which later prompts can reuse.
     """
 
     def __init__(
@@ -77,10 +78,10 @@ class LLM:
         return self._chunks(self._task(prompt, options))
 
     def generate_batch(self, prompts: Prompts, **options: Unpack[Options]) -> list[Completion]:
-        """Answer many prompts, each as `generate` would, but sooner.
+        """Answer many prompts, each as `generate` would, but faster.
 
-        They share passes of the model, and a start that neighbours have in common is computed
-        once. An item may also be a dictionary of a `prompt` and options of its own. All are
+        They are batched together, and a prefix that consecutive prompts share is computed once.
+        An item may also be a dictionary with a `prompt` and options for that prompt. All are
         checked before any is answered.
         """
         tasks = list(_unless_failed(self._tasks(prompts, options)))
@@ -89,9 +90,9 @@ class LLM:
     def stream_batch(
         self, prompts: Prompts, **options: Unpack[Options]
     ) -> Iterator[Completion | BlockdraftError]:
-        """Like `generate_batch`, an answer at a time and in order, drawing prompts as needed.
+        """Like `generate_batch`, but yields the answers in order, and reads `prompts` lazily.
 
-        A prompt that fails gives its error in place of an answer, and the others go on.
+        A prompt that fails yields its error in place of an answer, and the others continue.
         """
         return Batch(self._driver, self._model.target).run(self._tasks(prompts, options))
 

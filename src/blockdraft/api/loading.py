@@ -77,7 +77,7 @@ class Placement:
 class Model:
     target: LoadedTarget
     tokenizer: Tokenizer
-    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # Its makers'.
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # From the model's files.
 
     @classmethod
     def load(cls, model: Any, placement: Placement, tokenizer: Any = None) -> "Model":
@@ -118,7 +118,7 @@ class Model:
         if checkpoint is None:
             if drafter == "auto":
                 logger.info(
-                    "no drafter is known for this model, so guesses come from lookup alone; "
+                    "no drafter is known for this model, so draft tokens come from lookup alone; "
                     "`blockdraft train %s --out DIR` makes one",
                     self.target.identity.name,
                 )
@@ -128,7 +128,7 @@ class Model:
         learnt = thinking_of(checkpoint)
         if learnt is not None and self.tokenizer.thinks_by_default is (not learnt):
             flag = "--thinking" if learnt else "--no-thinking"
-            logger.info("this drafter learnt from answers with %s, and guesses those best", flag)
+            logger.info("this drafter was trained with %s, and is fastest with that flag", flag)
         if paper:
             return ChainProposer(loaded)
         if len(scales := checkpoint.embedding_scales(self.target.identity)) > 1:

@@ -1,4 +1,4 @@
-"""The `blockdraft` command. Results go to stdout, and all else to stderr."""
+"""The `blockdraft` command. Results go to stdout, and everything else to stderr."""
 
 import logging
 from typing import Annotated
@@ -10,7 +10,7 @@ from blockdraft.cli.terminal import NoteHandler, note, write
 from blockdraft.errors import BlockdraftError
 
 app = typer.Typer(
-    help="Generate the same text faster, with a block-diffusion drafter.",
+    help="Run a language model faster with speculative decoding, without changing its output.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -41,7 +41,7 @@ class _Row(NamedTuple):
 
 
 class Rows:
-    """All are checked first, and then wait on disk. They are numbered from 1, across the files."""
+    """The files' rows: checked first, then spooled to disk, and numbered from 1 across files."""
 
     def __init__(
         self, spool: IO[str], files: Sequence[str], frame: Callable[[Conversation], Conversation]
@@ -108,7 +108,7 @@ def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Resu
     }
     if others := done.keys() - matching:
         raise BlockdraftError(
-            f"{results.path} answers row {min(others)} for another prompt, model or setting; "
+            f"{results.path} has row {min(others)} from another prompt, model or setting; "
             "repeat the command as it was, or choose a new --out"
         )
     if done:

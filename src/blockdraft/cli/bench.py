@@ -32,28 +32,45 @@ def bench(
     source: ModelFlags,
     files: PromptFiles = None,
     sets: Annotated[
-        list[str] | None, Option("--set", help=f"From the hub: {', '.join(PAPER_SETS)}.")
+        list[str] | None,
+        Option("--set", metavar="NAME", help=f"A data set to download: {', '.join(PAPER_SETS)}."),
     ] = None,
-    limit: Annotated[int, Option(min=1, help="Prompts from the start of each set.")] = 20,
+    limit: Annotated[
+        int, Option(min=1, help="How many prompts to use from each file or data set.")
+    ] = 20,
     also: Annotated[
-        list[str] | None, Option(help="Another mode to measure: lookup, paper or drafter (alone).")
+        list[str] | None,
+        Option(
+            metavar="MODE",
+            help="Also measure lookup (alone), drafter (alone) or paper (see --paper).",
+        ),
     ] = None,
     sweep: Annotated[
         list[str] | None,
-        Option(metavar="NAME=A,B", help="Of temperature, concurrency, context or thinking."),
+        Option(
+            metavar="NAME=A,B",
+            help="Repeat for each value of temperature, concurrency, context or thinking.",
+        ),
     ] = None,
     against: Annotated[
         str | None, Option(metavar="URL", help="Also measure this OpenAI-compatible server.")
     ] = None,
-    html: Annotated[Path | None, Option(help="Also write a page with plots to this file.")] = None,
+    html: Annotated[
+        Path | None, Option(help="Also write an HTML report with plots to this file.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure the speed-up over plain decoding, and check that the text is the same."""
+    """Measure the speed-up over plain decoding.
+
+    It also checks that the text is the same.
+    """
     options = sampling.options(
         max_tokens=sampling.max_tokens or _MAX_TOKENS, seed=sampling.seed or 0
     )
     if unknown := set(also or ()) - set(_EXTRA_MODES):
-        raise BlockdraftError(f"--also {min(unknown)} is no mode; choose lookup, paper or drafter")
+        raise BlockdraftError(
+            f"--also {min(unknown)} is not a mode; choose lookup, paper or drafter"
+        )
     if "drafter" in (also or ()) and source.drafter == "none":
         raise BlockdraftError("--also drafter needs a trained drafter; drop --drafter none")
     if html:
@@ -92,7 +109,7 @@ def _modes(model: Model, source: ModelFlags, also: Sequence[str]) -> dict[str, M
 
 
 def _judge(report: dict[str, Any], *, native: bool) -> None:
-    """Another server rounds and samples in its own way, so its text is not held to ours."""
+    """Another server rounds and samples in its own way, so its text is allowed to differ."""
     different = sum(
         result["different_outputs"]
         for summary in (report[MEAN], *report["sweeps"])
@@ -103,7 +120,7 @@ def _judge(report: dict[str, Any], *, native: bool) -> None:
         cause = "please report this" if native else "PyTorch can round differently at near-ties"
         note(f"{different} outputs differ from plain decoding; {cause}")
         raise typer.Exit(int(native))
-    note("every output of this engine equals plain decoding")
+    note("every output of blockdraft is the same as with plain decoding")
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -21,9 +21,9 @@ _PREFIX_CACHE_MB = 4096  # A cap: each turn replaces the one before.
 _HELP = """\
 /file PATH   send a text file with your next message
 /clear       start over
-/bye         leave, as Ctrl-D does
+/bye         exit (or Ctrl-D)
 Ctrl-C       stop an answer
-Alt-Enter    begin a new line; a pasted block is one message too
+Alt-Enter    insert a line break; pasted lines are also sent as one message
 Up, Ctrl-R   recall or search what you sent before"""
 
 
@@ -33,15 +33,16 @@ def chat(
     source: ModelFlags,
     system: SystemFlag = None,
     show_drafts: Annotated[
-        bool, Option("--show-drafts", help="Colour each token by who first guessed it.")
+        bool, Option("--show-drafts", help="Colour accepted draft tokens by their source.")
     ] = False,
 ) -> None:
     """Talk with a model in the terminal."""
     options = sampling.options()
     talk = _Chat(source.llm(_PREFIX_CACHE_MB), options, system, show_drafts)
-    note("/help lists the commands, and /bye leaves.")
+    note("/help lists the commands, and /bye exits.")
     if show_drafts:
-        typer.echo("  ".join(typer.style(n, fg=c) for n, c in _COLOURS.items()), err=True)
+        legend = ", ".join(typer.style(n, fg=c) for n, c in _COLOURS.items() if c)
+        typer.echo(f"Draft tokens are coloured by source: {legend}.", err=True)
     for entry in _entries():
         try:
             match entry.strip().split(maxsplit=1):
@@ -67,7 +68,7 @@ class _Chat:
     def __init__(self, llm: LLM, options: Options, system: str | None, coloured: bool) -> None:
         self._llm, self._options, self._coloured = llm, options, coloured
         self._opening = [{"role": "system", "content": system}] if system else []
-        self._history: list[Message] = []  # Questions and answers, by turns.
+        self._history: list[Message] = []  # Alternating questions and answers.
         self._attached: list[str] = []
 
     def clear(self) -> None:
@@ -90,7 +91,10 @@ class _Chat:
         self._history = [*kept, {"role": "assistant", "content": self._show(stream)}]
 
     def _fitting(self, messages: list[Message]) -> list[Message]:
-        """The newest, with room for an answer. A cut costs a full prefill, so cut deep."""
+        """The newest messages that leave room for an answer.
+
+        Dropping any forces a full prefill, so enough are dropped to last several turns.
+        """
         context = self._llm.context_length
         limit = context - min(self._options.get("max_tokens") or DEFAULT_MAX_TOKENS, context // 4)
         while len(messages) > 1 and self._tokens(messages) > limit:
@@ -101,7 +105,7 @@ class _Chat:
         return self._llm.count_tokens([*self._opening, *messages], **self._options)
 
     def _show(self, stream: Iterator[Chunk]) -> str:
-        """Print an answer as it comes, and return as much as there was."""
+        """Print an answer as it comes, and return it even if it was interrupted."""
         text = ""
         try:
             for chunk in stream:

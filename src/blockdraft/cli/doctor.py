@@ -26,7 +26,10 @@ def doctor(
     fix_to: Annotated[Path | None, Option(help="Write a repaired drafter to this folder.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find out why a drafter does not make its model faster. Exits with 1 if there is a fault."""
+    """Find out why a drafter does not make its model faster.
+
+    The exit status is 1 if it finds a problem.
+    """
     if fix_to:
         require_unused(fix_to, "--fix-to")
     sets = [read_prompts(file, MAX_PROMPTS).conversations for file in files or ()]
@@ -48,14 +51,15 @@ def doctor(
             save_drafter(folder, repaired.fields.values, tensors, repaired.side.values)
         note(f"wrote the repaired drafter to {fix_to}")
     elif fix_to:
-        note(f"no change of config helps, so {fix_to} was not written")
+        note(f"no change to config.json helps, so {fix_to} was not written")
     raise typer.Exit(int(bool(diagnosis.findings)))
 
 
 def _print(diagnosis: Diagnosis) -> None:
     if diagnosis.tau:
-        recorded = f"; it recorded {diagnosis.recorded_tau}" if diagnosis.recorded_tau else ""
-        write(f"The drafter's chains give τ = {diagnosis.tau:.2f} tokens a pass{recorded}.\n")
+        recorded = f" ({diagnosis.recorded_tau} in training)" if diagnosis.recorded_tau else ""
+        tau = f"{diagnosis.tau:.2f} tokens per forward pass{recorded}"
+        write(f"The acceptance length τ of the drafter alone is {tau}.\n")
     for number, finding in enumerate(diagnosis.findings, 1):
         write(f"{number}. {finding.cause}: {finding.evidence}.\n   Fix: {finding.fix}.\n")
     if not diagnosis.findings:

@@ -18,7 +18,7 @@ _MOST_BYTES = 16 << 20  # Several times the longest context.
 
 
 def joined(*texts: str | None) -> str:
-    """As paragraphs. The last keeps its end, which the model may have to continue."""
+    """Join as paragraphs. The last is not stripped, since the model may have to continue it."""
     *earlier, last = [text for text in texts if text] or [""]
     return "".join(text.rstrip("\r\n") + "\n\n" for text in earlier) + last
 

@@ -25,12 +25,26 @@ Layout = Literal["zlab", "speculators", "gguf", "blockdraft"]
 
 
 def export(
-    drafter: Annotated[str, Argument(help="A hub id, a folder, or auto for the model's own.")],
-    out: Annotated[Path, Option(help="A new folder, or for gguf a new file.")],
-    layout: Annotated[Layout, Option("--format", help="blockdraft is for sharing.")] = "zlab",
-    model: Annotated[str | None, Option(help="By default the one that it was trained for.")] = None,
+    drafter: Annotated[
+        str, Argument(help="The drafter's folder or Hugging Face id, or auto for that of --model.")
+    ],
+    out: Annotated[Path, Option(help="The folder to create, or the file for --format gguf.")],
+    layout: Annotated[
+        Layout,
+        Option(
+            "--format",
+            help="zlab for vLLM, SGLang and the DFlash package; speculators for that library; "
+            "gguf for llama.cpp; blockdraft to share it without its training data.",
+        ),
+    ] = "zlab",
+    model: Annotated[
+        str | None, Option(help="The drafter's model; by default the one that it was trained for.")
+    ] = None,
 ) -> None:
-    """Write a drafter for another engine or to share, and print the command that serves it."""
+    """Convert a drafter for another engine, or for sharing.
+
+    It prints the command that runs the result.
+    """
     if layout == "gguf":
         require_extra("train", "GGUF", "gguf")
     require_unused(out, "--out", for_file=layout == "gguf")
@@ -50,7 +64,7 @@ def export(
 
 
 def _tables(source: Source) -> Tables:
-    """Only a model that no family describes has to be loaded for them."""
+    """The embedding and the head. Only a model of an unknown family has to be loaded for them."""
     try:
         return source.checkpoint()
     except Unsupported:

@@ -21,18 +21,27 @@ PromptFiles = Annotated[
     list[str] | None,
     Option("--prompts", metavar="FILE", help="A file of prompts; may be given several times."),
 ]
-JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 SystemFlag = Annotated[str | None, Option(help="A system prompt.")]
-ThinkingFlag = Annotated[bool | None, Option(help="For models that can think first.")]
+ThinkingFlag = Annotated[
+    bool | None, Option(help="Turn a model's reasoning on or off; by default its template decides.")
+]
 
 
 @dataclass(frozen=True)
 class PlacementFlags:
-    backend: Annotated[str, Option(help="auto, native or torch.")] = "auto"
+    backend: Annotated[str, Option(help="auto, native (the CPU kernels) or torch (PyTorch).")] = (
+        "auto"
+    )
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps and so on.")] = None
-    threads: Annotated[int | None, Option(help="By default one for each physical core.")] = None
-    compile: Annotated[bool, Option("--compile", help="Compile the PyTorch step.")] = False
-    quantize: Annotated[str | None, Option(help="int8 or int4: smaller weights on a CPU.")] = None
+    threads: Annotated[
+        int | None, Option(help="CPU threads; by default one per physical core.")
+    ] = None
+    compile: Annotated[bool, Option("--compile", help="Use torch.compile.")] = False
+    quantize: Annotated[
+        str | None,
+        Option(help="int8 or int4: quantise a safetensors model as it loads (CPU only)."),
+    ] = None
 
     @property
     def placement(self) -> Placement:
@@ -41,8 +50,16 @@ class PlacementFlags:
 
 @dataclass(frozen=True)
 class DrafterFlags(PlacementFlags):
-    model: Annotated[str, Option(help="A GGUF file, a folder or a hub id.")] = DEFAULT_MODEL
-    drafter: Annotated[str, Option(help="auto, none, lookup, a hub id or a path.")] = "auto"
+    model: Annotated[str, Option(help="A GGUF file, a model folder or a Hugging Face id.")] = (
+        DEFAULT_MODEL
+    )
+    drafter: Annotated[
+        str,
+        Option(
+            help="Where draft tokens come from: auto (find the model's drafter), lookup (copy from "
+            "earlier text), none (plain decoding), or a drafter's path or Hugging Face id."
+        ),
+    ] = "auto"
 
     def load(self) -> Model:
         return Model.load(self.model, self.placement)
@@ -50,8 +67,12 @@ class DrafterFlags(PlacementFlags):
 
 @dataclass(frozen=True)
 class ModelFlags(DrafterFlags):
-    no_lookup: Annotated[bool, Option("--no-lookup", help="Guess with the drafter alone.")] = False
-    paper: Annotated[bool, Option("--paper", help="Draft as DFlash's authors do.")] = False
+    no_lookup: Annotated[bool, Option("--no-lookup", help="Use the drafter without lookup.")] = (
+        False
+    )
+    paper: Annotated[
+        bool, Option("--paper", help="Draft as the DFlash paper's code does, for comparisons.")
+    ] = False
 
     def proposer(self, model: Model) -> Proposer:
         return model.proposer(self.drafter, lookup=not self.no_lookup, paper=self.paper)
@@ -69,15 +90,17 @@ class ModelFlags(DrafterFlags):
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    max_tokens: Annotated[int | None, Option(help="The most tokens in an answer.")] = None
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0
-    top_p: Annotated[float, Option(help="Sample from this much probability mass.")] = 1.0
-    top_k: Annotated[int, Option(help="Sample from this many tokens; 0 for all.")] = 0
+    max_tokens: Annotated[
+        int | None, Option(help="The most tokens in an answer; by default 512, or 256 in bench.")
+    ] = None
+    temperature: Annotated[float, Option(help="0 is greedy decoding.")] = 0.0
+    top_p: Annotated[float, Option(help="Nucleus sampling; 1 turns it off.")] = 1.0
+    top_k: Annotated[int, Option(help="Sample from the k likeliest tokens; 0 for all.")] = 0
     seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None
     thinking: ThinkingFlag = None
 
     def options(self, **more: Any) -> Options:
-        """Checked here, so that a slip is reported before a model loads."""
+        """Checked here, so that a mistake is reported before a model loads."""
         options: Options = vars(self) | more  # type: ignore[assignment]
         if self.max_tokens is not None and self.max_tokens < 1:
             raise BlockdraftError(f"max_tokens is {self.max_tokens}; it must be 1 or more")

@@ -23,28 +23,37 @@ def generate(
     source: ModelFlags,
     prompt: Annotated[
         str | None,
-        Argument(help="Goes after any piped text. With --prompts, goes before each row."),
+        Argument(
+            help="The prompt. It goes after any piped text, and before each row of --prompts."
+        ),
     ] = None,
     system: SystemFlag = None,
     documents: Annotated[
         list[str] | None,
-        Option("--file", metavar="FILE", help="Put this text before the prompt; - is stdin."),
+        Option(
+            "--file", metavar="FILE", help="Put this file's text before the prompt; - is stdin."
+        ),
     ] = None,
     files: PromptFiles = None,
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Write the rows' answers to JSONL, or continue it."),
+        Option(
+            metavar="FILE", help="Save the answers to --prompts as JSONL; resumes if it exists."
+        ),
     ] = None,
     json_schema: Annotated[
-        str | None, Option(metavar="SCHEMA", help="A JSON schema for the answer, or its file.")
+        str | None,
+        Option(metavar="SCHEMA", help="Make the answer match a schema: JSON, or a file name."),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    stop: Annotated[list[str] | None, Option(help="End the answer before this text.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print an object for each prompt.")] = False,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="A stop string; may be given several times.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print each answer as a line of JSON.")] = False,
 ) -> None:
     """Answer a prompt, or each prompt of a file."""
     if out and not files:
-        raise BlockdraftError("--out takes the answers to --prompts; for one answer, use > FILE")
+        raise BlockdraftError("--out needs --prompts; to save one answer, use > FILE")
     if raw and system:
         raise BlockdraftError("a system prompt needs the chat template; drop --system or --raw")
     options = sampling.options(raw=raw, stop=stop, json_schema=_schema(json_schema))

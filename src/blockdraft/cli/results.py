@@ -15,7 +15,7 @@ _OPENING = b'{"row": '
 
 
 class Results:
-    """A line for each answered row. Its `request` is a digest of all that shaped the answer."""
+    """A line for each answered row. Its `request` is a hash of the row, model and options."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self._file = path, file

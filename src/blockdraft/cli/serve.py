@@ -18,25 +18,40 @@ _PREFIX_TOKENS = 40_000  # An agent's conversation, with the drafter's features.
 def serve(
     source: ModelFlags,
     host: Annotated[str, Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="BLOCKDRAFT_API_KEY", help="Require this key.")
+        str | None, Option(envvar="BLOCKDRAFT_API_KEY", help="Require this API key.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
-        Option(metavar="URL", help="Allow this site's web pages; may be given several times."),
+        Option(
+            metavar="URL", help="Allow browser requests from this site; may be given several times."
+        ),
     ] = None,
-    max_running: Annotated[int, Option(min=1, help="Answers in a batch.")] = Limits.running,
-    max_waiting: Annotated[int, Option(min=0, help="Answers in the queue.")] = Limits.waiting,
+    max_running: Annotated[
+        int, Option(min=1, help="The most answers generated at once.")
+    ] = Limits.running,
+    max_waiting: Annotated[
+        int, Option(min=0, help="The most answers waiting in the queue.")
+    ] = Limits.waiting,
     cache_mb: Annotated[
-        int | None, Option(min=1, help="The KV cache; by default a third of free memory.")
+        int | None,
+        Option(
+            min=1, help="Memory for running requests' KV cache; by default a third of what is free."
+        ),
     ] = None,
     prefix_cache_mb: Annotated[
         int | None,
-        Option(min=0, help="The prefix cache; by default up to a quarter of free memory."),
+        Option(
+            min=0,
+            help="Memory for reusing earlier prompts; by default up to a quarter of what is free.",
+        ),
     ] = None,
 ) -> None:
-    """Serve a model through OpenAI's and Anthropic's APIs, with a page to try it at /."""
+    """Serve a model through OpenAI's and Anthropic's APIs.
+
+    Open the server's address in a browser to try it.
+    """
     require_extra("serve", "serving")
     from blockdraft.serving.access import Access, checked_origin
     from blockdraft.serving.app import create_app

@@ -1,4 +1,4 @@
-"""Writing to the terminal. Text from a model or a file never acts on it."""
+"""Writing to the terminal. Control characters from a model or a file are escaped."""
 
 import logging
 import re

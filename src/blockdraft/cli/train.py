@@ -23,22 +23,36 @@ from blockdraft.text.prompts.reader import read_prompts
 @grouped
 def train(
     where: PlacementFlags,
-    model: Annotated[str, Argument(help="A hub id or a folder.")],
-    out: Annotated[Path, Option(help="The run's folder, which is also the drafter.")],
+    model: Annotated[str, Argument(help="A GGUF file, a model folder or a Hugging Face id.")],
+    out: Annotated[Path, Option(help="The output folder. Pass it to --drafter afterwards.")],
     files: PromptFiles = None,
-    minutes: Annotated[float, Option(help="For the whole run; raise it to go on.")] = 30,
+    minutes: Annotated[
+        float, Option(help="Time for the whole run; raise it to extend a finished one.")
+    ] = 30,
     arch: Annotated[
-        str | None, Option(help="relay, or one that can be exported: dflash, dflash2 or dspark.")
+        str | None,
+        Option(help="dflash, dflash2, dspark, or relay (which only blockdraft can run)."),
     ] = None,
-    init: Annotated[str | None, Option(help="A drafter to start from, or auto.")] = None,
-    preset: Annotated[Literal["paper"] | None, Option(help="The paper's whole recipe.")] = None,
+    init: Annotated[
+        str | None, Option(help="Start from this drafter's weights; auto finds one.")
+    ] = None,
+    preset: Annotated[
+        Literal["paper"] | None, Option(help="Use the DFlash paper's settings.")
+    ] = None,
     settings: Annotated[
-        list[str] | None, Option("--set", metavar="NAME=VALUE", help="See docs/training.md.")
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="Change a setting; see docs/training.md."),
     ] = None,
     answers_from: Annotated[
-        str | None, Option(metavar="URL", help="A server of this model that writes the answers.")
+        str | None,
+        Option(
+            metavar="URL",
+            help="Generate the training data on this OpenAI-compatible server of the model.",
+        ),
     ] = None,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Also log for it.")] = False,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also write TensorBoard logs.")
+    ] = False,
 ) -> None:
     """Train a drafter for a model. The same command continues an interrupted run."""
     started = time.monotonic()
@@ -70,7 +84,7 @@ def train(
         device = str(processes.device) if on_gpu else where.device
         loaded = Model.load(model, replace(placement, threads=threads, device=device))
         if refusal := loaded.target.refusal:
-            raise BlockdraftError(f"{refusal}, so no drafter can serve it; choose another model")
+            raise BlockdraftError(f"{refusal}, so it cannot use a drafter; choose another model")
         start = _starting_drafter(loaded, init) if init else None
         if preset:
             changes = paper_settings(loaded.target.identity) | changes

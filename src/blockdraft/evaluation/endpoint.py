@@ -33,7 +33,7 @@ class Endpoint:
 
     def __init__(self, url: str, model: str) -> None:
         if not _is_address(url):
-            raise BlockdraftError(f"{url!r} is no address; give one like http://localhost:8000/v1")
+            raise BlockdraftError(f"{url!r} is not a URL; give one like http://localhost:8000/v1")
         self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
         with self.explained():
             self.client = openai.OpenAI(
@@ -47,7 +47,7 @@ class Endpoint:
             raise BlockdraftError(f"{self.url} does not serve {model}; serve it under that name")
         self.model = model if model in served else served[0]
         if self.model != model:
-            logger.warning("%s serves %s, which is taken to be %s", self.url, self.model, model)
+            logger.warning("%s serves %s, which is assumed to be %s", self.url, self.model, model)
 
     def arguments(self, model: Model, request: Request) -> dict[str, Any]:
         """For a completion. The prompt goes as templated text, so reasoning comes back whole."""
@@ -74,7 +74,7 @@ class Endpoint:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """The client takes any reply on trust, so a strange one fails where it is read."""
+        """The client does not validate replies, so a malformed one fails where it is read."""
         try:
             yield
         except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -34,8 +34,8 @@ def checked_origin(text: str) -> str:
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = None
-    origins: Sequence[str] = ()  # Beside those on loopback; "*" for all.
-    # The name of the loopback address that it listens on. Open to the network, it has any name.
+    origins: Sequence[str] = ()  # In addition to loopback ones; "*" for all.
+    # The name of the loopback address that it listens on. None if open to the network.
     local_name: str | None = "localhost"
 
     def check(self, path: str, headers: Headers) -> None:

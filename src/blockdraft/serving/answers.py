@@ -82,7 +82,7 @@ class Update(NamedTuple):
 
 
 def answers_to(task: Task, model: Model, requests: Iterator[Request]) -> Iterator[Answer]:
-    """A chat's answers are kept to its tools and its schema, and are taken apart."""
+    """A chat's answers are constrained by its tools and schema, and parsed into parts."""
     form = None
     if not task.options.get("raw"):
         form = AnswerFormat(model, task.tools, task.json_schema, task.skip_special_tokens)

@@ -128,8 +128,8 @@ class Exchange(Response):
             return "unfinished"
         usage = Usage.of(self._answers, self._task.choices)
         return (
-            f"read {usage.prompt} tokens ({usage.cached} cached), "
-            f"wrote {usage.output} ({usage.accepted} guessed)"
+            f"{usage.prompt} prompt tokens ({usage.cached} cached), "
+            f"{usage.output} generated ({usage.accepted} from drafts)"
         )
 
 

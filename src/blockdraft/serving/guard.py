@@ -59,7 +59,7 @@ class Guard:
     def _check(self, body: bytes) -> None:
         limits, (depth, members) = self._limits, shape(body)
         if b"\0" in body:  # Python would read UTF-16, in which `shape` cannot follow strings.
-            raise ApiError(400, "the body is not JSON in UTF-8; send it as that")
+            raise ApiError(400, "the body is not JSON in UTF-8; encode it as UTF-8")
         if depth > limits.nesting:
             raise ApiError(400, f"the body is nested over {limits.nesting} deep; flatten it")
         if members > limits.members:

@@ -1,4 +1,4 @@
-"""The caps that keep a server within its memory, and anyone from waiting for ever."""
+"""The server's limits on memory, request size and waiting time."""
 
 from dataclasses import dataclass
 

@@ -22,11 +22,15 @@ class Metrics:
         self.waiting = gauge("waiting", "Answers in the queue.")
         self.prefix_cache_bytes = gauge("prefix_cache_bytes", "Memory in the prefix cache.")
         self.ended = counter("answers", "Answers that ended.", "outcome")
-        self._tokens = counter("generated_tokens", "Tokens, by who first guessed them.", "source")
+        self._tokens = counter(
+            "generated_tokens", "Generated tokens, by the source that drafted them.", "source"
+        )
         self._passes = counter("passes", "Passes after prefill, counted for each answer.")
-        self._accepted = counter("accepted", "Passes that accepted a guess this deep.", "position")
+        self._accepted = counter(
+            "accepted", "Passes that accepted a draft token at this position.", "position"
+        )
         self._prompt_tokens = counter("prompt_tokens", "Tokens in answered prompts.")
-        self._cached_tokens = counter("cached_tokens", "Of those, taken from the prefix cache.")
+        self._cached_tokens = counter("cached_tokens", "Prompt tokens taken from the prefix cache.")
         self._tau = gauge("tau", "Tokens per pass, since the start.")
         self._first_token = Histogram(
             "blockdraft_first_token_seconds",

@@ -1,6 +1,6 @@
 """Moving what a chat template would drop or refuse to where it keeps it.
 
-Templates lose text in silence: a second system message, earlier tool calls, a tool's result. So a
+Templates silently drop text: a second system message, earlier tool calls, a tool's result. So a
 conversation is first rendered with a mark in place of each text, and is changed only as far as is
 needed for every mark to come out.
 """

@@ -1,4 +1,4 @@
-"""Recognising an answer that has fallen into a loop. Loops flatter any drafter."""
+"""Recognising an answer that repeats itself, which would inflate any drafter's acceptance."""
 
 from collections.abc import Sequence
 

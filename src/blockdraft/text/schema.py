@@ -107,11 +107,11 @@ class Schema:
     def _prepared(self, given: Any, level: int) -> Node:
         self.parts += 1
         if self.parts > MAX_PARTS:
-            refuse_schema(f"it has over {MAX_PARTS:,} parts")
+            refuse_schema(f"it has over {MAX_PARTS:,} subschemas")
         if isinstance(given, bool):
             return {} if given else {"enum": []}
         if not isinstance(given, dict):
-            refuse_schema(f"{given!r:.40} stands where a schema should")
+            refuse_schema(f"{given!r:.40} is not a schema")
         if level > MAX_NESTING:
             refuse_schema(f"it is nested over {MAX_NESTING} levels deep")
         node = {key: value for key, value in _simplified(given).items() if key not in _DROPPED}
@@ -141,7 +141,7 @@ class Schema:
                 name = step.replace("~1", "/").replace("~0", "~")
                 target = target[int(name) if isinstance(target, list) else name]
         except (LookupError, TypeError, ValueError):
-            refuse_schema(f"{reference!r:.80} is not in it")
+            refuse_schema(f"the reference {reference!r:.80} is not in it")
         number = self._numbers.setdefault(id(target), len(self._targets))
         if number == len(self._targets):
             self._targets.append(target)

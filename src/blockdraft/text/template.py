@@ -52,7 +52,7 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except TemplateError as error:
             raise BlockdraftError(
-                f"the model's chat template is broken ({error}); use --raw to go without it"
+                f"the model's chat template is broken ({error}); use --raw to skip it"
             ) from error
 
     def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:

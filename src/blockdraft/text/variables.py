@@ -28,7 +28,9 @@ def template_variables(
 
     has_switch = "enable_thinking" in source
     if thinking is not None and not has_switch and (thinking or "think" in source):
-        raise BlockdraftError("thinking needs a chat template that can switch it; drop it")
+        raise BlockdraftError(
+            "this model's chat template has no switch for thinking; drop that option"
+        )
     thinking = variables.get("enable_thinking") if thinking is None else thinking
     if reasoning_effort == "none" and thinking:
         raise BlockdraftError("reasoning_effort is none, but thinking is on; drop one")

@@ -92,7 +92,7 @@ class Benchmark:
         self.size = len(self._prompts) * (1 + len(self._sweep))
 
     def run(self, advance: Callable[[int], None]) -> dict[str, Any]:
-        """`advance` is told of each so many prompts finished, out of `size`."""
+        """`advance` is called with each number of newly finished prompts. They add up to `size`."""
         sampling = request_of(self._model, self._prompts[0], self._base.options).sampling
         costs = pass_seconds(self._model.target, sampling=sampling)  # This also warms the model up.
         answers, sets = [], self._measure(self._base, advance)

@@ -97,7 +97,7 @@ def _interval(sets: Sequence[list[Trial]], mode: str, mean: float) -> tuple[floa
         variance += (len(groups) - 1) * float(np.var(without)) / len(sets) ** 2
         freedom += len(groups) - 1
     quantile = 1.96 + 2.4 / freedom + 2.8 / freedom**2 + 5.5 / freedom**4  # Within 2% of t's.
-    factor = math.exp(quantile * math.sqrt(variance) / mean)  # A ratio errs by a factor.
+    factor = math.exp(quantile * math.sqrt(variance) / mean)  # A ratio's error is relative.
     return mean / factor, mean * factor
 
 

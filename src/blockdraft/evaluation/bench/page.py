@@ -30,21 +30,21 @@ def _plots(report: Report) -> Iterator[Axes]:
         points = {str(x["value"]): x for x in report["sweeps"] if x["setting"] == setting}
         yield _speedups(f"Speed-up by {setting}", points, colours)
 
-    axes = _axes("Acceptance by position", "Guesses accepted, at least", "Share of passes")
+    axes = _axes("Acceptance by position", "Draft tokens accepted, at least", "Share of passes")
     for mode in modes:
         if shares := report[MEAN]["modes"][mode]["acceptance"]:
             axes.plot(range(1, len(shares) + 1), shares, "o-", color=colours[mode], label=mode)
     axes.set_ylim(0, 1)
     yield axes
 
-    axes = _axes("Cost of a pass", "Rows", "Milliseconds")
+    axes = _axes("Time of one forward pass", "Tokens in the batch", "Milliseconds")
     axes.plot(*zip(*report["pass_milliseconds"].items(), strict=True), "o-", color="0.3")
     axes.set_ylim(bottom=0)
     yield axes
 
 
 def _speedups(title: str, by_name: Report, colours: dict[str, str]) -> Axes:
-    axes, width = _axes(title, "", "Times plain decoding"), 0.8 / len(colours)
+    axes, width = _axes(title, "", "Speed-up over plain decoding"), 0.8 / len(colours)
     places = np.arange(len(by_name))
     for index, (mode, colour) in enumerate(colours.items()):
         results = [summary["modes"][mode] for summary in by_name.values()]

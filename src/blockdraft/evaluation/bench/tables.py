@@ -26,24 +26,34 @@ def tables(report: Report) -> list[Table]:
     latency = [[name, *(each.format_map(x) for each in patterns)] for name, x in modes.items()]
     costs = [
         ["Milliseconds", *(f"{time:.1f}" for time in times.values())],
-        ["Relative to one token", *(f"{time / times[1]:.2f}" for time in times.values())],
+        ["Relative to 1", *(f"{time / times[1]:.2f}" for time in times.values())],
     ]
     drafting = {name: x for name, x in modes.items() if name != BASELINE and x["step_shares"]}
     acceptance = {name: dict(enumerate(x["acceptance"], 1)) for name, x in drafting.items()}
     every = [
         _speeds(
-            "Decoding speed (τ is tokens for each pass of the model)", "Set", summaries(report)
+            "Decoding speed (τ is the acceptance length: tokens per forward pass)",
+            "Set",
+            summaries(report),
         ),
         _speeds("Sweeps, as means over the sets", "Setting", swept),
-        Table("An answer", ["Mode", "First token, s", "End to end, s", "Different"], [latency]),
-        _shares("Passes that accept at least so many guesses", acceptance, "{:.0%}"),
+        Table(
+            "Mean latency, and answers that differ from plain decoding",
+            ["Mode", "First token, s", "End to end, s", "Different"],
+            [latency],
+        ),
         _shares(
-            "Time in each part of a step, as a share of a plain step",
+            "Share of passes that accept at least this many draft tokens", acceptance, "{:.0%}"
+        ),
+        _shares(
+            "Time in each part of a step, relative to a whole step of plain decoding",
             {name: x["step_shares"] for name, x in drafting.items()},
             "{:.1%}",
         ),
         Table(
-            "A pass of the model after 200 tokens", ["Tokens checked", *map(str, times)], [costs]
+            "Time of one forward pass, with 200 tokens of context",
+            ["Batch size", *map(str, times)],
+            [costs],
         ),
     ]
     return [table for table in every if any(table.sections)]

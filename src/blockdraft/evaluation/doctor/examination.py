@@ -22,8 +22,8 @@ _LONG_PROMPT_TOKENS = 1200
 _ANSWERING_SECONDS, _SCORING_SECONDS = 10, 1
 _LEAST_ANCHORS, _SCREENING_ANCHORS = 96, 48
 _USUAL_TAU = 2.0  # Expected of a drafter that recorded none.
-# Shares of the expected guesses per pass. Acceptance varies much by subject, so alone it has to
-# fall far; beside a known difference from training, a little is enough.
+# Fractions of the expected accepted guesses per pass. Acceptance varies widely by subject, so only
+# a large drop is evidence by itself. With a known difference from training, a small one is enough.
 _FAR_BELOW, _BELOW = 0.45, 0.85
 _WORTHWHILE_SPEEDUP = 1.1
 _UNDERTRAINED_TAU = 1.25
@@ -34,7 +34,7 @@ class Finding:
     cause: str
     evidence: str
     fix: str
-    recovers: float  # Tokens per pass: measured if the fix could be tried, and otherwise hoped.
+    recovers: float  # Tokens per pass: measured if the fix could be tried, or else estimated.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ def examine(
         if not (repair := fitting_taps(checkpoint, model)):
             return Diagnosis([Finding("different_target", evidence, fix, 0)])
         rest = _Examination(model, repair.checkpoint, prompts, thinking).run()
-        first = Finding("taps", "a tap lies past the last layer", _fix(repair), (rest.tau or 1) - 1)
+        evidence = "the drafter reads a layer that the model does not have"
+        first = Finding("taps", evidence, _fix(repair), (rest.tau or 1) - 1)
         repaired = rest.repaired or repair.checkpoint
         return Diagnosis([first, *rest.findings], None, rest.recorded_tau, repaired)
     return _Examination(model, checkpoint, prompts, thinking).run()
@@ -108,7 +109,7 @@ class _Examination:
         while found := self._best_repair(probes, result, {x.cause for x in findings}):
             repair, better = found
             evidence = f"τ goes from {result.tau:.2f} to {better.tau:.2f} with the fix"
-            evidence += ", which restores a setting of its training" * repair.recorded
+            evidence += ", which restores the value used in training" * repair.recorded
             gain = max(0, better.tau - result.tau)
             findings.append(Finding(repair.cause, evidence, _fix(repair), gain))
             self._checkpoint, result = repair.checkpoint, better
@@ -134,14 +135,14 @@ class _Examination:
         return self._score(self._checkpoint, probes).tau
 
     def _best_repair(
-        self, probes: Probes, current: Result, mended: set[str]
+        self, probes: Probes, current: Result, fixed: set[str]
     ) -> tuple[Repair, Result] | None:
         """Each cause's edits are screened on a few anchors, and the best is tried on all."""
         few, winners = probes.shortened(_SCREENING_ANCHORS), []
         longest = max(len(probe.context) + len(probe.answer) for probe in probes.items)
 
         for rivals in repairs(self._checkpoint, self._model, longest):
-            if rivals[0].cause in mended:
+            if rivals[0].cause in fixed:
                 continue
             best = rivals[0]
             if len(rivals) > 1:
@@ -157,8 +158,8 @@ class _Examination:
         model, side, tau = self._model, self._checkpoint.side.section("target"), result.tau
         expected = self._recorded or _USUAL_TAU
         shortfall = max(0, expected - tau)
-        source = "it recorded" if self._recorded else "is usual"
-        against = f"τ is {tau:.2f} where {expected:.2f} {source}"
+        source = "in training" if self._recorded else "for a typical drafter"
+        against = f"τ is {tau:.2f}, against {expected:.2f} {source}"
         adapt = f"run `blockdraft train {model.target.identity.name} --init DRAFTER --out DIR`"
         if not result.finite:
             fix = "run the model in bfloat16 or float32, or fetch the drafter's weights again"
@@ -167,9 +168,7 @@ class _Examination:
 
         training = self._checkpoint.side.section("training")
         if training and max(tau, self._recorded or 1) < _UNDERTRAINED_TAU:
-            evidence = (
-                f"τ is {tau:.2f}, and {training.get('steps')} steps of training reached no more"
-            )
+            evidence = f"τ is only {tau:.2f} after {training.get('steps')} steps of training"
             fix = (
                 "repeat its `blockdraft train` command with more --minutes, or use --drafter lookup"
             )
@@ -188,19 +187,21 @@ class _Examination:
 
         if side and _is_below(tau, expected, _BELOW):
             if not self._checkpoint.made_for(model.target.identity):
-                evidence = f"{against}, and it was trained on other weights ({side.get('name')})"
+                evidence = (
+                    f"{against}, and the drafter was trained for other weights ({side.get('name')})"
+                )
                 yield Finding("different_target", evidence, adapt, shortfall)
                 return
             if side.get("template") not in (None, model.tokenizer.template_digest):
-                evidence = f"{against}, and the chat template is not the one that it was trained on"
-                yield Finding("chat_template", evidence, f"restore it, or {adapt}", shortfall)
+                evidence = f"{against}, and the drafter was trained with another chat template"
+                yield Finding("chat_template", evidence, f"restore that one, or {adapt}", shortfall)
                 return
 
         if not _is_below(tau, expected, _FAR_BELOW):
             return
         control = self._tau_on(self._control, self._thinking) if self._own else tau
         if _is_below(control, expected, _FAR_BELOW):
-            evidence = f"{against}, and no change of config helps"
+            evidence = f"{against}, and no change to config.json helps"
             fix = f"check that it is this model's drafter and undamaged, or {adapt}"
             yield Finding("weights", evidence, fix, shortfall)
         else:
@@ -208,7 +209,7 @@ class _Examination:
             yield Finding("domain", evidence, f"{adapt[:-1]} --prompts FILE`", control - tau)
 
     def _machine(self, result: Result) -> Iterator[Finding]:
-        """Whether good guesses could pay for the passes that make and check them."""
+        """Whether drafting and verifying cost more time than good guesses save."""
         sizes = range(1, min(self._checkpoint.config.guesses + 1, 6) + 1)
         started = time.monotonic()
         measure = partial(pass_seconds, self._model.target, rows=sizes, sampling=Sampling())
@@ -223,8 +224,8 @@ class _Examination:
         if best < _WORTHWHILE_SPEEDUP and speedup(sizes[-1], seconds[1]) > 1.4:
             rows, draft = seconds[sizes[-1]] / seconds[1], result.draft_seconds / seconds[1]
             evidence = (
-                f"{sizes[-1]} rows cost {rows:.1f} passes of one, and a draft costs {draft:.1f}, "
-                f"so a chain gives at best {best:.2f}×"
+                f"verifying {sizes[-1]} tokens takes {rows:.1f}× as long as decoding one, and "
+                f"drafting takes {draft:.1f}×, so the speed-up is at best {best:.2f}×"
             )
             fix = "use the native back end, more threads or a GPU, on a machine that is not busy"
             yield Finding("verification_cost", evidence, fix, 0)

@@ -44,7 +44,7 @@ class Result:
     def beats(self, other: "Result") -> bool:
         """Likelihood shows faults that cost only a little acceptance, and seldom by chance."""
         gains, more = self.logs - other.logs, self.accepted - other.accepted
-        # A drafter that is lost gains likelihood from anything that makes it less sure.
+        # A drafter that is nearly always wrong gains likelihood just by being less confident.
         is_lost = self.accepted.mean() < _LOST and not _is_positive(more)
         return _is_positive(gains) and gains.mean() > _LEAST_GAIN and more.sum() > 0 and not is_lost
 
@@ -81,7 +81,7 @@ class Probes:
         return cls(items, layers, model.target.identity.hidden_size)
 
     def shortened(self, anchors: int) -> "Probes":
-        """With about so many anchors in all."""
+        """Cut down to about this many anchors in all."""
         each = max(2, anchors // len(self.items))
         items = [
             Probe(x.prompt, x.answer[: each + 1], x.features[:each], x.context) for x in self.items

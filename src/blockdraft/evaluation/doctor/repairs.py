@@ -1,4 +1,4 @@
-"""The usual slips in a drafter's config, each as the edits that might undo it."""
+"""Common mistakes in a drafter's config, and the edits that might correct each."""
 
 import json
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Repair(NamedTuple):
     cause: str
     change: str  # For a person to read.
     checkpoint: DrafterCheckpoint
-    recorded: bool  # Whether it restores what training noted down.
+    recorded: bool  # Whether it restores the value that training recorded.
 
 
 def reachable_layers(checkpoint: DrafterCheckpoint, model: Model) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ def reachable_layers(checkpoint: DrafterCheckpoint, model: Model) -> tuple[int, 
 
 
 def fitting_taps(checkpoint: DrafterCheckpoint, model: Model) -> Repair | None:
-    """The repair of a drafter that fits the model but for taps that were counted from one."""
+    """The repair for a drafter that would fit the model if its taps were not counted from one."""
     key = "target_layer_ids"
     recorded = checkpoint.side.section("trained_as").get(key)
     try:
@@ -48,7 +48,7 @@ def fitting_taps(checkpoint: DrafterCheckpoint, model: Model) -> Repair | None:
 
 
 def repairs(checkpoint: DrafterCheckpoint, model: Model, longest: int) -> Iterator[list[Repair]]:
-    """The rival repairs for each setting. `longest` is the most tokens that they will meet."""
+    """The candidate repairs for each setting. `longest` is the longest test text, in tokens."""
     current, recorded = checkpoint.config.interpretation(), checkpoint.side.section("trained_as")
     for key, values in _candidates(checkpoint, model, longest).items():
         if checkpoint.config.arch == "relay" and key in ("mask_token_id", "input_embedding_scale"):

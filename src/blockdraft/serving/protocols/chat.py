@@ -141,7 +141,7 @@ class ChatBody(Conversation, ChoicesBody):
         return ChatReply(self, model, answers)
 
     def _continues(self) -> bool:
-        """llama-server goes on with a final assistant message unasked, and vLLM when told to."""
+        """llama-server continues a final assistant message by default, and vLLM on request."""
         last, opens = self.messages[-1], self.add_generation_prompt
         continues = self.continue_final_message
         if continues is None:

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/completions: text that goes on from a prompt, without the chat template."""
+"""OpenAI's /v1/completions: text that continues a prompt, without the chat template."""
 
 from collections.abc import Sequence
 from typing import Annotated, TypeVar

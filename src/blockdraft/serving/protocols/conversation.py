@@ -88,7 +88,9 @@ class Conversation(Body):
         task = self._task([messages], common | options, *limits, tools=offer.tools, **more)
         if self.ignore_eos and (task.json_schema is not None or task.tools.required):
             raise ApiError(
-                400, "ignore_eos cannot go with a schema or a forced call; drop it", "ignore_eos"
+                400,
+                "ignore_eos cannot be combined with a schema or a forced tool call; drop it",
+                "ignore_eos",
             )
         return task
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Billing, storage, scheduling, and settings of samplers that are off unless a lacking field is set.
+# Billing, storage, scheduling, and settings of samplers that only an unsupported field turns on.
 _HARMLESS = """
     metadata store service_tier prediction keep_alive return_meta_info request_id priority
     prompt_cache_retention prompt_cache_options cache_control client_metadata inference_geo speed

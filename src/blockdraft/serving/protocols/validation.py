@@ -1,4 +1,4 @@
-"""Reading a body's fields. One that could change the answer is either obeyed or refused by name."""
+"""Reading a body's fields. One that could change the answer is either applied or rejected."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ class Fields(BaseModel):
         return {key: value for key, value in values.items() if value is not None}
 
     def unknown_fields(self) -> Iterator[str]:
-        """The names that nothing here knows, at any depth. A lacking feature is an error."""
+        """The unknown field names, at any depth. An unsupported feature is an error."""
         for name, value in (self.model_extra or {}).items():
             if name not in self.LACKING:
                 yield from [name] * (name not in self.HARMLESS)

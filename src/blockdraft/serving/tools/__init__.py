@@ -1,4 +1,4 @@
-"""Tool calls, thoughts and structured answers: keeping a model to them, and reading them back."""
+"""Tool calls, reasoning and structured answers: constraining the model, and parsing its output."""
 
 from blockdraft.serving.tools.answer import AnswerFormat
 from blockdraft.serving.tools.functions import Tools

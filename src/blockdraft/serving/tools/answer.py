@@ -34,7 +34,7 @@ class AnswerFormat:
             form = HERMES  # The system message then lists them, and asks for this.
         if tools.schemas and not (form or tools.required):
             raise BlockdraftError(
-                "blockdraft cannot read this model's tool calls; force one with tool_choice"
+                "blockdraft cannot parse this model's tool calls; force one with tool_choice"
             )
         form = form or HERMES
         self._grammars = None

@@ -97,8 +97,8 @@ class Tools:
             parts += schema.parts
             if len(functions) > MAX_TOOLS or parts > 2 * MAX_PARTS:
                 raise BlockdraftError(
-                    f"there are over {MAX_TOOLS} tools, or over {2 * MAX_PARTS:,} parts in their "
-                    "schemas; offer fewer"
+                    f"there are over {MAX_TOOLS} tools, or over {2 * MAX_PARTS:,} subschemas in "
+                    "all; offer fewer"
                 )
         return functions
 

@@ -29,7 +29,7 @@ class Parser:
         self._at_start = True  # Nothing has come but thoughts.
         # White space is held back, because it is dropped where it pads a tag.
         self._space, self._after_tag = "", thinking
-        # A call in a thought is a mere draft if the thought is closed, so both readings are kept.
+        # A call inside reasoning counts only if the reasoning never closes, so both are kept.
         self._as_calls: list[Span] = []
         self._as_thought: list[str] = []
 

@@ -54,7 +54,7 @@ def conversation_in(row: dict[str, Any], strays: Collection[str]) -> tuple[Conve
 
     tools = [x for name in ("tools", "functions") for x in _list(cells.pop(name, []), name)]
     if not all(map(names_a_function, chain(tools, *(x.get("tool_calls", ()) for x in messages)))):
-        raise BlockdraftError("a tool or a call of one needs a name")
+        raise BlockdraftError("a tool or a tool call has no name")
     tools = [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
     conversation = Conversation(messages, tools or None)
     for name in (*_TASKS, "input", *_MATERIAL, "text") if is_text else _MATERIAL:
@@ -73,7 +73,7 @@ def _filled(fields: dict[str, Any]) -> dict[str, Any]:
             if (name := field_name(key)) in cells and name in PROMPT_FIELDS + SHARED_FIELDS:
                 raise BlockdraftError(f"two fields are named {name}")
             if name in _MEDIA:
-                raise BlockdraftError(f"the model reads only text, and {name} is filled")
+                raise BlockdraftError(f"the model reads only text, and {name} is not empty")
             cells[name] = value
     return cells
 

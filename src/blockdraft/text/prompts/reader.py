@@ -69,4 +69,4 @@ def read_rows(source: str, *, skip_unusable: bool, limit: int | None = None) -> 
     if fault:
         logger.warning("skipped %d unusable rows; the first is %s", unusable, fault)
     if unused:
-        logger.info("%s: not part of the prompts: %s", source, ", ".join(islice(unused, 20)))
+        logger.info("%s: not sent to the model: %s", source, ", ".join(islice(unused, 20)))

@@ -142,7 +142,7 @@ def _saved_templates(folder: Path, config: Fields) -> dict[str, str]:
         try:
             templates[name] = path.read_text("utf-8-sig")
         except UnicodeDecodeError as error:
-            raise BlockdraftError(f"{path} is not UTF-8; save it as that") from error
+            raise BlockdraftError(f"{path} is not UTF-8; save it as UTF-8") from error
     if "chat_template" not in config:  # Some multimodal models keep it for their processor.
         config = _optional(folder / "chat_template.json")
     return templates or _by_name(config.values.get("chat_template"))

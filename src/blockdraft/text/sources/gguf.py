@@ -83,7 +83,7 @@ class _Vocabulary:
         name = self._fields.values.get(_KEY + "pre", "default")
         if not (rule := SPLITTINGS.get(str(name))):
             raise BlockdraftError(
-                f"{self._path} splits text by the rule {name!r:.40}, which blockdraft does not "
+                f"{self._path} uses the pre-tokenizer {name!r:.40}, which blockdraft does not "
                 "know; use a newer GGUF file of this model, or its safetensors"
             )
         inner = tokenizers.Tokenizer(BPE(self._ids, self._merges(), ignore_merges=rule.whole_words))
