@@ -4,7 +4,7 @@ Attribute names are the checkpoint's. Shapes: A anchors, B slots in a block, T c
 H hidden size, K key-value heads, G query heads for each of them, D head size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from blockdraft.drafters.decoder import DecoderConfig
 
 
 class Context(NamedTuple):
-    """One layer's view of the target's features, at consecutive positions."""
+    """One layer's view of the target's features."""
 
     keys: Tensor  # [K, T, D]
     values: Tensor
@@ -178,10 +178,15 @@ class DrafterModel(nn.Module):
         self, contexts: Sequence[Context], anchors: Tensor, mask: Tensor, starts: Tensor, end: int
     ) -> Tensor:
         """[A, guesses, H], from the target's embeddings of the anchors, [A, H], and of the mask."""
-        config = self.config
-        masks = mask.expand(len(anchors), config.block_size - 1, -1)
-        x = torch.cat([anchors[:, None], masks], dim=1) * config.embedding_scale
-        return self.norm.forward(self.run_layers(contexts, x, starts, end)[:, -config.guesses :])
+        return self.for_head(self.run_layers(contexts, self.masked(anchors, mask), starts, end))
+
+    def masked(self, anchors: Tensor, mask: Tensor) -> Tensor:
+        """[A, B, H]: each anchor, and masks in the rest of its block."""
+        masks = mask.expand(len(anchors), self.config.block_size - 1, -1)
+        return torch.cat([anchors[:, None], masks], dim=1) * self.config.embedding_scale
+
+    def for_head(self, x: Tensor) -> Tensor:
+        return self.norm.forward(x[:, -self.config.guesses :])
 
     def run_layers(
         self, contexts: Sequence[Context], x: Tensor, starts: Tensor, end: int
@@ -191,20 +196,34 @@ class DrafterModel(nn.Module):
         `starts` [A], on the CPU, holds the anchors' positions; a block sees only the context
         before its own. The contexts stop just before position `end`.
         """
-        positions = starts[:, None] + torch.arange(x.shape[1])
-        angles = self.angles(positions)
-        for layer, context, window, causal in zip(
-            self.blocks, contexts, self.windows, self.config.causal, strict=True
-        ):
+
+        def in_reach(context: Context, window: int) -> tuple[Context, Tensor]:
             begin = end - context.keys.shape[1]
             first = max(begin, int(starts.min()) - window + 1) if window else begin
-            hidden = hidden_from(positions, torch.arange(first, end), window, causal)
-            seen = Context(*(part[:, first - begin :] for part in context))
-            x = layer(x, angles, seen, upload(hidden, x.device))
+            reached = Context(*(part[:, first - begin :] for part in context))
+            return reached, torch.arange(first, end)
+
+        positions = starts[:, None] + torch.arange(x.shape[1])
+        placed = map(in_reach, contexts, self.windows)
+        return self.run_at(placed, x, positions, self.angles(positions))
+
+    def run_at(
+        self,
+        contexts: Iterable[tuple[Context, Tensor]],
+        x: Tensor,
+        positions: Tensor,
+        angles: Tensor,
+    ) -> Tensor:
+        """The layers, for blocks at `positions`. Each context comes with its rows' positions."""
+        for layer, (context, seen), window, causal in zip(
+            self.blocks, contexts, self.windows, self.config.causal, strict=True
+        ):
+            hidden = _hidden_from(positions, seen, window, causal)
+            x = layer(x, angles, context, upload(hidden, x.device))
         return x
 
 
-def hidden_from(positions: Tensor, seen: Tensor, window: int, causal: bool) -> Tensor:
+def _hidden_from(positions: Tensor, seen: Tensor, window: int, causal: bool) -> Tensor:
     """[A, B, T + B]: true where a slot may not see a context token, or a slot of its block."""
     earlier = seen.expand(len(positions), -1)
     distance = positions[:, :, None] - torch.cat([earlier, positions], dim=1)[:, None, :]

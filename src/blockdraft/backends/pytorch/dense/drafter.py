@@ -11,7 +11,7 @@ from torch import Tensor
 from blockdraft.backends.pytorch.dense.graphs import Graph, Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.drafter import Memory, TorchDrafter
-from blockdraft.backends.pytorch.model import Context, hidden_from
+from blockdraft.backends.pytorch.model import Context
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.drafters.selector import BlockDraft
 from blockdraft.engine.protocols import Tokens
@@ -92,12 +92,11 @@ class GraphedDrafter:
         size = model.config.block_size
         positions = start + rows + torch.arange(size, device=numbers.device)[None]
         anchor, mask = self._drafter.embed(tokens) * scale
-        x = torch.cat([anchor[None], mask.expand(size - 1, -1)])[None]
-        layers = zip(model.blocks, self._ring, model.windows, model.config.causal, strict=True)
-        for layer, ring, window, causal in layers:
-            hidden = hidden_from(positions, self._seen, window, causal)
-            x = layer(x, self._angles[positions], Context(*ring), hidden)
-        return self._drafter.shortlists(model.norm(x[:, -model.config.guesses :]))
+        contexts = [(Context(*ring), self._seen) for ring in self._ring]
+        x = model.run_at(
+            contexts, model.masked(anchor[None], mask), positions, self._angles[positions]
+        )
+        return self._drafter.shortlists(model.for_head(x))
 
     def _positions(self, context: Memory) -> Tensor:
         first = max(0, context.length - self._window)
