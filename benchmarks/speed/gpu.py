@@ -24,6 +24,7 @@ from blockdraft.backends.pytorch.dense.drafter import graphed
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.drafter import TorchDrafter
+from blockdraft.backends.pytorch.loading import checked_device
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.propose.drafting import ChainProposer
@@ -33,6 +34,7 @@ from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
+from blockdraft.errors import BlockdraftError
 from blockdraft.evaluation.bench.machine import describe
 
 TINY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8}
@@ -85,11 +87,23 @@ def served(model, compiler=None):
     return target, target.device.type != "cuda" or target.record_graphs(Recorder(target.device))
 
 
+def guessed_logits(target, drafter):
+    """Wrong guesses change no token, so only the drafter's own output shows a fault in it."""
+    segment = Segment(target.new_cache(0), Tree.chain(PROMPT), 0)
+    features = target.verify([segment], drafter.taps)[0].features(list(range(len(PROMPT))))
+    context, logits = drafter.new_context(), []
+    for token, chunk in enumerate(features.split(9)):
+        drafter.extend(context, [chunk])
+        (draft,) = drafter.draft([context], [[token]])
+        logits += [draft.candidates([token] * depth)[1] for depth in (1, draft.depth)]
+    return np.array(logits)
+
+
 def check_tokens(shape, device):
     """In float32 and four layers deep, where no near-tie should flip."""
     model, drafter = build(shape | {"num_hidden_layers": 4}, torch.float32, device)
     target, _ = served(model)
-    drafter = graphed(drafter, target)
+    eager_drafter, drafter = drafter, graphed(drafter, target)
     expected = model.generate(torch.tensor([PROMPT], device=device), max_new_tokens=24)[0].tolist()
     greedy, sampled = Sampling(), Sampling(0.8, top_k=50, top_p=0.9, seed=1)
     target.chooses_on_device = False
@@ -99,11 +113,17 @@ def check_tokens(shape, device):
     yield "trees equal plain", decode(target, Planted(expected), greedy)[0] == expected
     on_device, _ = decode(target, ChainProposer(drafter), sampled)
     yield "device sampling equals the host's", on_device == on_host
+    if target.recorder:
+        guesses = (guessed_logits(target, x) for x in (drafter, eager_drafter))
+        yield "the drafter's graph guesses as the drafter does", np.allclose(*guesses, atol=1e-2)
+        graphed(eager_drafter, target)
+        torch.cuda.empty_cache()
+        yield "the graphs outlive a dropped drafter", decode(target, None, greedy)[0] == expected
     if target.device.type == "cuda":
         torch.cuda.set_sync_debug_mode("warn")
         _, waits = decode(target, TreeProposer(drafter), sampled)
         torch.cuda.set_sync_debug_mode("default")
-        yield "at most two waits a step", waits <= 2
+        yield "one or two waits a step", 1 <= waits <= 2
 
 
 def has_same_bits(target):
@@ -153,6 +173,10 @@ def main():
     options = parser.parse_args()
     shape = QWEN3_8B | TINY | {"num_hidden_layers": 4} if options.tiny else QWEN3_8B
     failures = []
+    try:
+        checked_device(options.device)
+    except BlockdraftError as error:
+        parser.error(str(error))
 
     def report(name, passed):
         print(f"{'ok' if passed else 'FAILED'}: {name}", flush=True)
@@ -173,7 +197,9 @@ def main():
         if target.device.type == "cuda":
             report("the step is recorded as graphs", has_graphs and drafter is not eager_drafter)
         report("the same bits drafted or plain, in bfloat16", has_same_bits(target))
-        plain, drafted = (step_seconds(target, x) for x in (None, ChainProposer(drafter)))
+        proposer = ChainProposer(drafter)
+        plain, drafted = (step_seconds(target, x) for x in (None, proposer))
+        report("the drafter ran in every step that was timed", proposer.drafter is not None)
         drafting = draft_seconds(target, drafter, repeats=30)
         print(f"plain step: {plain * 1000:.2f} ms, {least_seconds / plain:.0%} of the bandwidth")
         print(f"drafted step of 16 rows: {drafted * 1000:.2f} ms, {drafted / plain:.2f}× plain")
