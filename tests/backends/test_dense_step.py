@@ -1,5 +1,9 @@
 """The step that CUDA runs, here on the CPU, with a stand-in for its graphs."""
 
+import gc
+import weakref
+from contextlib import contextmanager, nullcontext
+
 import numpy as np
 import peft
 import pytest
@@ -11,7 +15,10 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from benchmarks.speed import gpu
 from blockdraft.backends.pytorch.dense.drafter import graphed
+from blockdraft.backends.pytorch.dense.graphs import Recorder
+from blockdraft.backends.pytorch.dense.step import product_for
 from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.drafter import TorchDrafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
@@ -27,10 +34,14 @@ OTHER_GRAPHS = 1 + 4 * 2  # Committing, and each method of choosing for one row 
 
 
 class Tape:
-    """Like a graph, it replays operations on the same tensors, and cannot consult the host."""
+    """Like graphs, it replays operations on the same tensors, and cannot consult the host.
+
+    They share memory, so a replay spoils the results of all others.
+    """
 
     def __init__(self):
         self.recorded = self.replayed = 0
+        self._results = []
 
     def record(self, run):
         calls, fresh = [], {}
@@ -44,15 +55,18 @@ class Tape:
         with Recording():
             result = run()
         self.recorded += 1
+        self._results += (results := [*filter(torch.is_tensor, tree_leaves(result))])
 
         def replay():
             self.replayed += 1
             fresh.clear()
+            for tensor in self._results:
+                tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
             for operation, *inputs, old in calls:
                 args, kwargs = tree_map(lambda x: fresh.get(id(x), x), inputs)
                 new = operation(*args, **kwargs)
                 fresh.update(zip(map(id, tree_leaves(old)), tree_leaves(new), strict=True))
-            for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            for tensor in results:
                 tensor.copy_(fresh[id(tensor)])
             return result
 
@@ -180,6 +194,83 @@ def test_a_guess_that_overflows_leaves_nothing_in_a_bucket(on_device, monkeypatc
     check_overflow(made := small(), DenseTarget(made, "x", fixed=True), on_device, monkeypatch)
 
 
+def test_a_job_that_overflows_leaves_its_neighbour_the_rows_of_that_pass():
+    """It runs again alone, which takes the graphs' cache from the other before that commits."""
+    target = DenseTarget(made := small(), "tiny", fixed=True)
+    target.record_graphs(Tape())
+    text, bad = [1, 2, 3, 4, 5, 6, 7], 9
+    expected = plain_rows(target, text, 3)[-1, : tiny.VOCAB]
+    sound, spoilt = (prefill(target, text[:3]) for _ in range(2))
+    tiny.feed(target, sound, text[3:4])
+    segments = [Segment(sound, Tree.chain(text[4:6]), 2), Segment(spoilt, Tree.chain([4, bad]), 2)]
+    with made.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, output: output.masked_fill(inputs[0][:, None] == bad, torch.inf)
+    ):
+        assert [x.anchor_only for x in target.verify(segments, ())] == [False, True]
+    sound.commit([0, 1])
+    np.testing.assert_allclose(tiny.feed(target, sound, text[6:])[0][0], expected, atol=1e-3)
+
+
+def test_a_text_that_outgrows_the_graphs_cache_leaves_it_once(monkeypatch):
+    target = DenseTarget(small(), "tiny", fixed=True)
+    monkeypatch.setattr(target, "available_memory", lambda: 0)
+    target.record_graphs(Tape())
+    engine, places = Engine(target), []
+    job = engine.submit(Request(tiny.tokens(188), 12))
+    while engine.jobs:
+        engine.step()
+        places.append(job.cache.data)
+    assert len(set(map(id, places))) == 3  # Its own, the graphs', and a larger one.
+
+
+def test_a_recorder_keeps_its_graphs_and_gives_the_stream_back(monkeypatch):
+    graphs, streams = weakref.WeakSet(), []
+
+    class Graph:
+        def __init__(self):
+            graphs.add(self)
+
+    @contextmanager
+    def stream(own):
+        streams.append(own)
+        try:
+            yield
+        finally:
+            streams.clear()
+
+    @contextmanager
+    def failing_capture(graph, pool, own, **options):
+        streams.append(own)  # PyTorch's does not go back if ending the capture raises.
+        yield
+        raise RuntimeError("capture invalidated")
+
+    for name in ("Stream", "graph_pool_handle", "synchronize", "device", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments, **options: nullcontext())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "stream", stream)
+    (recorder := Recorder(torch.device("cuda"))).record(list)
+    gc.collect()
+    assert len(graphs) == 1
+    monkeypatch.setattr(torch.cuda, "graph", failing_capture)
+    with pytest.raises(RuntimeError, match="invalidated"):
+        recorder.record(list)
+    assert not streams
+
+
+@pytest.mark.parametrize(
+    ("major", "dtype", "widens_first"),
+    [(7, "bfloat16", True), (7, "float16", False), (9, "bfloat16", False), (9, "float32", True)],
+)
+def test_only_newer_gpus_are_asked_for_float32_from_bfloat16(
+    major, dtype, widens_first, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    x = torch.ones(1, 2, 2, dtype=getattr(torch, dtype), device="meta")
+    product = product_for(torch.device("cuda"), x.dtype)
+    assert product(x, x).dtype == torch.float32
+    assert (product is product_for(torch.device("cpu"), x.dtype)) == widens_first
+
+
 def test_an_adapter_or_a_failed_recording_means_no_graphs(caplog):
     class Broken:
         def record(self, run):
@@ -191,6 +282,17 @@ def test_an_adapter_or_a_failed_recording_means_no_graphs(caplog):
     assert tiny.run(target, EagerTreeProposer(oracle), request).tokens == expected.tokens
     peft.get_peft_model(made, peft.LoraConfig(target_modules=["q_proj"]))
     assert not DenseTarget(made, "tiny", fixed=True).record_graphs(Tape())
+
+
+def test_the_gpu_benchmarks_checks_pass_on_the_stand_in(monkeypatch):
+    def served(model):
+        target = DenseTarget(model, "random", fixed=True)
+        return target, target.record_graphs(Tape())
+
+    monkeypatch.setattr(gpu, "served", served)
+    shape = gpu.QWEN3_8B | gpu.TINY | {"head_dim": 8, "max_position_embeddings": 256}
+    checks = dict(gpu.check_tokens(shape, "cpu"))
+    assert len(checks) == 5 and all(checks.values()), checks
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])

@@ -22,7 +22,7 @@ class DenseCache:
 
     def __init__(self, data: Tensor) -> None:
         self.data = data  # [layers, 2, kv_heads, capacity, head_dim]
-        self.length = 0
+        self.length = self.reserved = 0
         self.home: Home | None = None  # Set while `data` is the home's.
 
     @property
@@ -37,6 +37,7 @@ class DenseCache:
         self.data, self.home = data, None
 
     def reserve(self, slots: int) -> None:
+        self.reserved = max(self.reserved, slots)
         if slots > self.capacity:
             self.move_to(self.blank(bucket(slots)))
 
@@ -79,12 +80,13 @@ class Home:
         )
         self._caches = weakref.WeakSet[DenseCache]()
 
-    def admit(self, cache: DenseCache, slots: int) -> bool:
-        """Whether `cache` lives here now, as it can if there are so many `slots`."""
-        if not cache.home and slots <= self.data.shape[3]:
+    def admit(self, cache: DenseCache) -> bool:
+        """Whether `cache` lives here now, as it can if all that it has reserved fits."""
+        if not cache.home and cache.reserved <= self.data.shape[3]:
             for other in self._caches:
-                if other.home:
-                    other.move_to(other.blank(bucket(other.length + 1)))
+                if other.home:  # It leaves with its provisional rows, which it may yet commit.
+                    other.data = self.data[..., : bucket(other.reserved), :].clone()
+                    other.home = None
             cache.move_to(self.data)
             cache.home = self
             cache.take_back()

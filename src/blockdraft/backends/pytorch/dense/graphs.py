@@ -1,5 +1,6 @@
 """Recording a function's kernels once, to launch them again as one CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -17,19 +18,22 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        # Destroying any one of them frees cuBLAS's workspace, to which all the others write.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        gc.collect()  # An earlier model's graphs must not be destroyed in the middle of a capture.
 
     def record(self, run: Callable[[], T]) -> Callable[[], T]:
         """A replay reads and writes the very tensors that `run` did."""
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream):  # A failed capture would not switch back.
                 for _ in range(_WARM_UP_RUNS):
                     run()
-            with torch.cuda.graph(
-                graph, self._pool, self._stream, capture_error_mode="thread_local"
-            ):
-                result = run()
+                with torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ):
+                    result = run()
 
         def replay() -> T:
             with torch.cuda.device(self._device):

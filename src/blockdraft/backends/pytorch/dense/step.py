@@ -27,6 +27,7 @@ WINDOW = 64  # No tree may be deeper.
 _RECOMPILATIONS = 128  # One for each bucket, and each size of cache.
 
 Result = tuple[Tensor, list[Tensor]]  # Logits, and each layer's output.
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 class FixedStep:
@@ -40,6 +41,7 @@ class FixedStep:
         self.rows = 4 if device.type == "cpu" else 16  # About as many as cost no more than one.
         self._head = model.get_output_embeddings()
         self._layers, self._attend = Layers(model.model, compiled), compiled(_attend)
+        self._product = product_for(device, model.dtype)
         # For each row: its token, its position, its slot, and the slots of its window.
         self._inputs = torch.zeros(self.rows, 3 + WINDOW, dtype=torch.int64, device=device)
         self._home: Home | None = None
@@ -58,9 +60,8 @@ class FixedStep:
         self, cache: DenseCache, tree: Tree, taps: tuple[int, ...]
     ) -> tuple[Tensor, Tensor]:
         """The logits and the features of every node."""
-        slots = cache.length + len(tree) + self.rows
-        cache.reserve(slots)
-        is_home = self._home and self._home.admit(cache, slots)
+        cache.reserve(cache.length + len(tree) + self.rows)
+        is_home = self._home and self._home.admit(cache)
         logits, features = [], []
         for span, count, inputs in self._passes(_nodes(tree, cache.length)):
             self._inputs.copy_(torch.from_numpy(inputs), non_blocking=self._inputs.is_cuda)
@@ -87,9 +88,8 @@ class FixedStep:
 
         def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
             cache[layer].index_copy_(2, slots, kv)
-            mixed: Tensor = self._attend(
-                q, cache[layer, :, :, :span], cache[layer][:, :, window], hidden
-            )
+            far, near = cache[layer, :, :, :span], cache[layer][:, :, window]
+            mixed: Tensor = self._attend(q, far, near, hidden, self._product)
             return mixed
 
         outputs = self._layers(tokens, positions, attend)
@@ -105,24 +105,33 @@ def _nodes(tree: Tree, start: int) -> Ints:
     return np.column_stack([*own, [windows[node] for node in range(len(tree))]])
 
 
-def _attend(q: Tensor, far: Tensor, near: Tensor, hidden: Tensor) -> Tensor:
+def _attend(q: Tensor, far: Tensor, near: Tensor, hidden: Tensor, product: Product) -> Tensor:
     """K key-value heads with G query heads each, R rows, S slots, W in a window, D in a head.
 
     `q` is [K * G, R, D], `far` [2, K, S, D], `near` [2, K, R, W, D] and `hidden` [R, S + W].
     """
     _, heads, rows, _, dim = near.shape
     q = q.unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [K, R, G, D]
-    on_far = _product(q.flatten(1, 2), far[0].mT).view(*q.shape[:3], -1)
-    on_near = _product(q.flatten(0, 1), near[0].flatten(0, 1).mT).view(*q.shape[:3], -1)
+    on_far = product(q.flatten(1, 2), far[0].mT).view(*q.shape[:3], -1)
+    on_near = product(q.flatten(0, 1), near[0].flatten(0, 1).mT).view(*q.shape[:3], -1)
     scores = torch.cat([on_far, on_near], dim=-1) * dim**-0.5
     weights = scores.masked_fill(hidden[:, None], -torch.inf).softmax(dim=-1).to(q.dtype)
-    mixed = _product(weights[..., :-WINDOW].flatten(1, 2), far[1]).view(q.shape)
-    mixed += _product(weights[..., -WINDOW:].flatten(0, 1), near[1].flatten(0, 1)).view(q.shape)
+    mixed = product(weights[..., :-WINDOW].flatten(1, 2), far[1]).view(q.shape)
+    mixed += product(weights[..., -WINDOW:].flatten(0, 1), near[1].flatten(0, 1)).view(q.shape)
     return mixed.to(q.dtype).transpose(0, 1).reshape(rows, -1)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """In float32, since a score rounded to bfloat16 can be off by a tenth."""
-    if a.is_cuda and a.dtype != torch.float32:
-        return torch.bmm(a, b, out_dtype=torch.float32)
+def product_for(device: torch.device, dtype: torch.dtype) -> Product:
+    """One that gives float32, since a score rounded to bfloat16 can be off by a tenth."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return _widened_product
+    is_before_ampere = torch.cuda.get_device_capability(device) < (8, 0)
+    return _widened_product if is_before_ampere and dtype == torch.bfloat16 else _mixed_product
+
+
+def _widened_product(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a.float(), b.float())
+
+
+def _mixed_product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bmm(a, b, out_dtype=torch.float32)
