@@ -87,7 +87,7 @@ def main():
         seconds = pass_seconds(target, CONTEXT, ROWS, repeats=11)
         bandwidth = max(before, peak_bytes())
         size = precision.packed_bytes(checkpoint, target.runtime)
-        read = (size + CONTEXT * target.cache_bytes_per_token) / seconds[1]
+        read = (size + target.cache_bytes(CONTEXT)) / seconds[1]
         tables.row(
             f"{Path(name).name}, {size / 1e6:.0f} MB",
             f"{seconds[1] * 1000:.1f} ms",

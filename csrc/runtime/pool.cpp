@@ -31,7 +31,7 @@ void spin_until(Condition ready) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("yield");
+    asm volatile("isb");  // Most cores take no time over `yield`.
 #endif
   }
 }

@@ -1,6 +1,7 @@
 """All that differs from one operating system to another: cores, memory and their limits."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import platform
@@ -18,6 +19,8 @@ _MEMORY_FILES = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 _QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
+_MALLOC_SETTINGS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 
 
 def processor_name() -> str:
@@ -65,6 +68,13 @@ def huge_pages(size: int) -> mmap.mmap:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping each large block that is freed."""
+    with contextlib.suppress(AttributeError, OSError):
+        for parameter, value in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def available_memory() -> int:

@@ -14,6 +14,7 @@ from oracles import EagerTreeProposer, oracle_for
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+from variants import VARIANTS, made_from
 
 from benchmarks.speed import gpu
 from blockdraft.backends.pytorch.dense.drafter import graphed
@@ -29,6 +30,7 @@ from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 
+WITHOUT_WINDOWS = ("smollm3 plain", "mistral without a window", "qwen2 tuned yarn")
 SLIDING = ["sliding_attention"] * 2
 OTHER_GRAPHS = 1 + 4 * 2  # Committing, and each method of choosing for one row and for many.
 
@@ -117,6 +119,31 @@ def test_a_row_has_the_same_bits_drafted_or_plain(name, dtype, start):
     if dtype == "float32":
         expected = made(torch.tensor([text])).logits[0, start:].detach()
         np.testing.assert_allclose(plain[:, : tiny.VOCAB], expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "smollm3", "mistral", *WITHOUT_WINDOWS])
+def test_llamas_kin_take_the_step_unless_they_have_windows(name):
+    made, text = made_from(VARIANTS[name]), tiny.tokens(30)
+    assert DenseTarget.supports(made) == (name in WITHOUT_WINDOWS)
+    if DenseTarget.supports(made):
+        (target := DenseTarget(made, name, fixed=True)).record_graphs(Tape())
+        logits = drafted_rows(target, text, 5)[:, : tiny.VOCAB]
+        np.testing.assert_allclose(logits, tiny.logits_of(made, text)[5:], atol=2e-3)
+
+
+@pytest.mark.parametrize("change", ["weights", "hook", "adapter"])
+def test_a_model_that_is_changed_after_recording_answers_as_changed(change):
+    (target := DenseTarget(made := small(), "tiny", fixed=True)).record_graphs(Tape())
+    before = tiny.run(target, None, request := Request([1, 2, 3], 12)).tokens
+    assert target.recorder
+    if change == "weights":
+        made.model.norm.weight = torch.nn.Parameter(-made.model.norm.weight)
+    elif change == "hook":
+        made.model.norm.register_forward_hook(lambda _, inputs, output: -output)
+    else:
+        peft.get_peft_model(made, peft.LoraConfig(lora_alpha=64, init_lora_weights=False))
+    expected = tiny.run(DenseTarget(made, "tiny", fixed=True), None, request).tokens
+    assert tiny.run(target, None, request).tokens == expected != before
 
 
 def test_graphs_are_made_at_the_start_and_change_no_bit():

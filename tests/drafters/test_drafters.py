@@ -359,7 +359,7 @@ def test_another_fine_tune_or_template_gets_a_warning(loaded, model, caplog, dif
     }
     with caplog.at_level(logging.WARNING):
         loaded.proposer(tiny.save_random_drafter(tmp_path, tiny.drafter_config(), side))
-    assert ("2.5 tokens a pass" in caplog.text) == bool(difference)
+    assert ("2.5 tokens per pass" in caplog.text) == bool(difference)
 
 
 def test_auto_takes_the_published_drafter(reference, drafter_folder, monkeypatch, caplog, tmp_path):

@@ -303,7 +303,7 @@ def test_the_prefix_cache_keeps_features_only_from_near_the_end(target, monkeypa
 
 
 def test_the_prefix_cache_stays_within_its_capacity(target):
-    prefixes = PrefixCache(150 * target.cache_bytes_per_token)
+    prefixes = PrefixCache(target.cache_bytes(150))
     requests = [Request([seed, *PROMPT], 5) for seed in range(9)]
     for request in requests:
         tiny.run(target, None, request, prefixes=prefixes)

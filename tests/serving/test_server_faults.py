@@ -11,6 +11,7 @@ import tiny
 from pydantic import ValidationError
 from servers import eventually, fetch, metric, send, server_thread
 
+from blockdraft import BlockdraftError
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.serving.guard import shape
 from blockdraft.serving.limits import Limits
@@ -18,6 +19,7 @@ from blockdraft.serving.protocols.chat import ChatBody
 from blockdraft.serving.protocols.completions import CompletionBody, CompletionReply
 from blockdraft.serving.protocols.messages import MessagesBody
 from blockdraft.serving.protocols.responses import ResponsesBody
+from blockdraft.serving.task import Planner
 
 PATH = "/v1/completions"
 HEAD = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
@@ -78,7 +80,7 @@ def test_a_full_queue_answers_429_and_health_reports_the_stall(model):
 
 
 def test_answers_wait_for_cache_memory_and_end_where_it_does(model):
-    with gated(model, cache_bytes=450 * model.target.cache_bytes_per_token) as (gate, port):
+    with gated(model, cache_bytes=model.target.cache_bytes(450)) as (gate, port):
         assert "context length is 450" in fetch(port, PATH, BODY | {"prompt": "x" * 450})[1]
         both = send(port, PATH, BODY | {"n": 2})
         assert gate.reached.wait(60)
@@ -87,6 +89,11 @@ def test_answers_wait_for_cache_memory_and_end_where_it_does(model):
         assert both.getresponse().status == 200
         longest = json.loads(fetch(port, PATH, BODY | {"max_tokens": 32_000})[1])
         assert longest["usage"]["total_tokens"] == 450
+
+
+def test_a_cache_too_small_for_any_answer_is_refused_at_the_start(model):
+    with pytest.raises(BlockdraftError, match="--cache-mb"):
+        Planner(model, Limits(model.target.cache_bytes(1), 0))
 
 
 @pytest.mark.parametrize(("fault", "status"), [(MemoryError(), 503), (RuntimeError(), 500)])

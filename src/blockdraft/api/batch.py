@@ -25,7 +25,7 @@ class Task(NamedTuple):
 @dataclass(eq=False)
 class _Answer:
     result: Completion | Exception | None = None
-    tokens: int = 0  # The most that its cache will hold.
+    cache_bytes: int = 0
     cancel: Callable[[], None] = lambda: None
 
 
@@ -48,7 +48,7 @@ class Batch:
         self._driver, self._target = driver, target
         memory = target.available_memory()
         self._prefix = _SharedPrefix(memory // 4)
-        self._most_tokens = memory // 4 // target.cache_bytes_per_token  # Caches grow by doubling.
+        self._most_bytes = memory // 4  # Caches grow by doubling.
         self._running: set[_Answer] = set()
 
     def run(
@@ -84,14 +84,13 @@ class Batch:
 
     def _start(self, task: Task) -> _Answer:
         request, most = task.request, _CONCURRENCY if self._target.batches else 1
-        answer = _Answer(
-            None, min(len(request.prompt) + request.max_tokens, self._target.max_positions)
-        )
+        tokens = min(len(request.prompt) + request.max_tokens, self._target.max_positions)
+        answer = _Answer(None, self._target.cache_bytes(tokens))
 
         def has_room() -> bool:
             running = [*self._running, answer]
-            fits = len(running) <= most and sum(x.tokens for x in running) <= self._most_tokens
-            return fits or len(running) == 1
+            fits = sum(x.cache_bytes for x in running) <= self._most_bytes
+            return (fits and len(running) <= most) or len(running) == 1
 
         def listen(news: Chunk | Exception) -> None:
             if result := news if isinstance(news, Exception) else news.completion:

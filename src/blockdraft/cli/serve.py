@@ -12,6 +12,7 @@ from blockdraft.errors import BlockdraftError, require_extra
 from blockdraft.serving.limits import Limits
 
 _PREFIX_TOKENS = 40_000  # An agent's conversation, with the drafter's features.
+_PREFIX_TEXTS = 4  # Or so many shorter ones, each with its own windows and states.
 
 
 @grouped
@@ -73,7 +74,9 @@ def serve(
     target, free = model.target, model.target.available_memory()
     cache_bytes = cache_mb << 20 if cache_mb else free // 3
     prefix_tokens = min(_PREFIX_TOKENS, max(2 * target.max_positions, _PREFIX_TOKENS // 4))
-    prefix_bytes = min(prefix_tokens * target.cache_bytes_per_token, free // 4)
+    prefix_bytes = min(
+        _PREFIX_TEXTS * target.cache_bytes(prefix_tokens // _PREFIX_TEXTS), free // 4
+    )
     if prefix_cache_mb is not None:
         prefix_bytes = prefix_cache_mb << 20
     limits = Limits(cache_bytes, prefix_bytes, max_running, max_waiting)

@@ -163,7 +163,7 @@ class DrafterCheckpoint:
         else:
             return
         logger.warning(
-            "the drafter was trained with %s, so it may guess worse than the %s tokens a pass "
+            "the drafter was trained with %s, so it may guess worse than the %s tokens per pass "
             "that it recorded; the output is unaffected, and `blockdraft train --init` adapts it",
             difference,
             self.side.section("validation").get("tau", "number of"),

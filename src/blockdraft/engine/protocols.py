@@ -30,6 +30,9 @@ class Cache(Protocol):
         """Keep these nodes of the tree just verified, root first, and forget the others."""
 
 
+MOST_BOOKMARKS = 3  # In one prompt.
+
+
 @runtime_checkable
 class Bookmarked(Protocol):
     """A cache that can go back only to lengths that were marked on the way."""
@@ -71,7 +74,9 @@ class Target(Protocol[CacheT]):
     max_positions: int
     max_rows: int
     forks: bool  # Whether it can verify trees, or only chains.
-    cache_bytes_per_token: int
+
+    def cache_bytes(self, tokens: int) -> int:
+        """The most that one sequence's cache takes at this length."""
 
     def new_cache(self, expected_length: int) -> CacheT: ...
 

@@ -1,5 +1,7 @@
 """What a request asks for, independent of its protocol, and the engine's requests that follow."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
@@ -8,7 +10,7 @@ from blockdraft.api.loading import Model
 from blockdraft.api.options import Options, encode_prompt, request_for
 from blockdraft.engine.request import Request, check_prompt
 from blockdraft.engine.sampling import random_seed
-from blockdraft.errors import ContextLengthError
+from blockdraft.errors import BlockdraftError, ContextLengthError
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.limits import Limits
 from blockdraft.serving.tools import Tools
@@ -35,7 +37,11 @@ class Planner:
 
     def __init__(self, model: Model, limits: Limits) -> None:
         self.model, self._limits, target = model, limits, model.target
-        self.context = min(target.max_positions, limits.cache_bytes // target.cache_bytes_per_token)
+        lengths = range(1, target.max_positions + 1)
+        self.context = bisect_right(lengths, limits.cache_bytes, key=target.cache_bytes)
+        if self.context < 2:
+            least = math.ceil(target.cache_bytes(2) / 2**20)
+            raise BlockdraftError(f"one answer's cache takes at least {least} MB; raise --cache-mb")
 
     def encode(self, task: Task) -> list[list[int]]:
         prompts: list[list[int]] = [[] for _ in task.prompts]

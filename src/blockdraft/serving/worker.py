@@ -85,7 +85,7 @@ class Worker:
     def _bytes(self, ticket: Ticket) -> int:
         target, request = self._generator.model.target, ticket.request
         tokens = min(len(request.prompt) + request.max_tokens, target.max_positions)
-        return tokens * target.cache_bytes_per_token
+        return target.cache_bytes(tokens)
 
     def _run(self) -> None:
         while True:

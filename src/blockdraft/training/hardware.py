@@ -1,7 +1,6 @@
 """Getting the most from the machine: precision, shapes, threads and the allocator."""
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,11 +9,9 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from blockdraft.backends.protocols import LoadedTarget
+from blockdraft.system import keep_freed_memory
 
 _BUCKET = 32
-
-# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
-_MALLOC_SETTINGS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 
 
 def device_of(target: LoadedTarget) -> torch.device:
@@ -46,16 +43,9 @@ def workers(threads: int, batch: int) -> Iterator[ThreadPoolExecutor]:
         torch.set_num_threads(threads // count)
 
     prepare()
-    _keep_freed_memory()
+    keep_freed_memory()  # Otherwise a quarter of a step goes to page faults.
     try:
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(count, initializer=prepare) as pool:
             yield pool
     finally:
         torch.set_num_threads(before)
-
-
-def _keep_freed_memory() -> None:
-    """Otherwise glibc unmaps each freed tensor, and a quarter of a step goes to page faults."""
-    with contextlib.suppress(AttributeError, OSError):
-        for parameter, value in _MALLOC_SETTINGS.items():
-            ctypes.CDLL(None).mallopt(parameter, value)

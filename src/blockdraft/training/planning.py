@@ -173,7 +173,7 @@ class Plan:
             fresh = max(1, min(self.anchors, 2 * _EPOCHS * self.tokens))
             sizes, taus = zip(*_LEARNING_CURVE.items(), strict=True)
             logger.info(
-                "expect about %.1f tokens a pass from the drafter alone%s; one that clearly adds "
+                "expect about %.1f tokens per pass from the drafter alone%s; one that clearly adds "
                 "to lookup takes about %d minutes here, and %s tokens of answers",
                 np.interp(math.log(fresh), np.log(sizes), taus),
                 ", and little or no gain over lookup" if fresh < _USEFUL_ANCHORS / 4 else "",

@@ -94,7 +94,7 @@ def read(target, text):
 
 def test_a_windows_cache_stops_growing_and_stays_right(windowed):
     (made, target), text = windowed, tiny.tokens(1000)
-    assert read(target, text).retire() == 256 * target.cache_bytes_per_token
+    assert read(target, text).retire() == target.cache_bytes(256)
     logits, _ = tiny.feed(target, read(target, text[:-1]), text[-1:])
     np.testing.assert_allclose(logits[0], tiny.logits_of(made, text)[-1], atol=1e-3)
     for context in range(235, 260, 4):  # The tree lies across the end of the ring.
@@ -125,7 +125,8 @@ def test_a_bookmark_outlasts_its_window(windowed, length, reused):
         tiny.feed(target, old, text[start : start + 50])
         if old.length in (50, 100, 500):
             old.bookmark()
-    assert old.retire() == 3 * 256 * target.cache_bytes_per_token
+    assert old.retire() == 3 * target.cache_bytes(256) <= target.cache_bytes(1000)
+    assert target.cache_bytes(1000) == target.cache_bytes(100_000)
     (cache := target.new_cache(0)).copy_from(old, length)
     assert cache.length == reused
     expected, _ = tiny.feed(target, read(target, text[:reused]), [7, 8])
@@ -139,4 +140,4 @@ def test_a_retired_cache_holds_no_more_than_it_reports(target):
     size = cache.retire()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert size == 64 * target.cache_bytes_per_token and held < 1_000_000
+    assert size == target.cache_bytes(64) and held < 1_000_000

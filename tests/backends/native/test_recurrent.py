@@ -138,3 +138,14 @@ def test_only_full_attention_grows_with_the_context(load, family):
     growing = [x for x in mixers if getattr(x, "window", 1) == 0 and x.source_layer is None]
     per_token = sum(4 * x.kv_heads * (x.head_dim + 32) for x in growing)
     assert 0.9 < (held(4000) - held(400)) / (3600 * per_token) < 1.2
+
+
+@pytest.mark.parametrize("family", [*RECURRENT, *WINDOWED])
+def test_a_cache_with_all_its_bookmarks_takes_about_what_was_counted(load, family):
+    cache = (target := load(family)).new_cache(1280)
+    for start in range(0, 1280, 64):
+        target.verify([Segment(cache, Tree.chain(tiny.tokens(64, start)), 0)], ())
+        cache.commit(range(64))
+        if start in (0, 384, 768):
+            cache.bookmark()
+    assert cache.retire() == pytest.approx(target.cache_bytes(1280), rel=0.02)  # And a log.

@@ -48,9 +48,8 @@ class KVCache:
         self._written = 0  # The most slots that a pass has ever reached.
         self._rings = [Ring(kind, count, layout.dtype) for kind, count in layout.kinds.items()]
 
-    @property
-    def bytes_per_slot(self) -> int:
-        return sum(ring.block_bytes for ring in self._rings) // CACHE_BLOCK
+    def most_bytes(self, tokens: int) -> int:
+        return sum(ring.bytes_for(tokens) for ring in self._rings)
 
     def retire(self) -> int:
         """Spare blocks can be resident although unwritten, as reused heap or in a huge page."""
@@ -113,6 +112,9 @@ class Ring:
     @property
     def nbytes(self) -> int:
         return len(self) * self.block_bytes
+
+    def bytes_for(self, tokens: int) -> int:
+        return min(tokens, self.most_blocks * CACHE_BLOCK) * self.block_bytes // CACHE_BLOCK
 
     def remembers(self, length: int, written: int) -> bool:
         """Whether it still has all that the token after the first `length` sees."""

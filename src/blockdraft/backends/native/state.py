@@ -7,6 +7,7 @@ import numpy as np
 
 from blockdraft.arrays import Floats, aligned_zeros
 from blockdraft.backends.native.cache import CacheLayout, KVCache
+from blockdraft.engine.protocols import MOST_BOOKMARKS
 
 
 class _Bookmark(NamedTuple):
@@ -28,6 +29,9 @@ class RecurrentCache(KVCache):
     def bookmark(self) -> None:
         assert not self._accepted
         self._bookmarks.append(_Bookmark(self.length, self._state.copy()))
+
+    def most_bytes(self, tokens: int) -> int:
+        return super().most_bytes(tokens) + (1 + MOST_BOOKMARKS) * self._state.nbytes
 
     def retire(self) -> int:
         self._log = self._log[self._accepted or [0]]

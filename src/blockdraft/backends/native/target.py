@@ -38,7 +38,6 @@ class NativeTarget:
         self.identity = checkpoint.identity
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
         self._layout = CacheLayout([x.mixer.body for x in spec.layers], half=precision.half_cache)
-        self.cache_bytes_per_token = KVCache(self._layout).bytes_per_slot
 
         store = PackedStore(runtime, checkpoint.weights, precision.name)
         packer = Packer(runtime, checkpoint.weights, precision.formats.get, store)
@@ -57,6 +56,10 @@ class NativeTarget:
         store.save()
         self._bodies: dict[tuple[int, ...], tuple[Program, Floats]] = {(): self._record_body(())}
         self._state_floats = self._bodies[()][0].state_floats
+        self._empty_cache = self.new_cache(0)
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self._empty_cache.most_bytes(tokens)
 
     def available_memory(self) -> int:
         return available_memory()

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from blockdraft.backends.native.cache import CacheLayout, KVCache, Ring
+from blockdraft.engine.protocols import MOST_BOOKMARKS
 
 LONGEST_SAVED_WINDOW = 1024  # A copy of a longer one can take gigabytes.
 
@@ -25,6 +26,12 @@ class WindowedCache(KVCache):
 
     def bookmark(self) -> None:
         self._bookmarks.append(self.length)
+
+    def most_bytes(self, tokens: int) -> int:
+        windows = [ring for ring in self._rings if ring.window]
+        forgets = not all(ring.remembers(0, tokens) for ring in windows)
+        copy = sum(ring.bytes_for(tokens) for ring in windows)
+        return super().most_bytes(tokens) + forgets * MOST_BOOKMARKS * copy
 
     def retire(self) -> int:
         copied = (ring for copy in self._copies for ring in copy.rings.values())

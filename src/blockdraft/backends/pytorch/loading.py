@@ -130,5 +130,8 @@ def adopt(model: Any, name: str, *, compiled: bool = False) -> TorchTarget[Any]:
             target.record_graphs(Recorder(target.device))
         return target
     if compiled:
-        raise BlockdraftError("--compile needs a dense Llama or Qwen3 on one device; drop it")
+        raise BlockdraftError(
+            "--compile needs a Llama, Mistral, Qwen2, Qwen3 or SmolLM3 model on one device, "
+            "without sliding windows; drop it"
+        )
     return GeneralTarget(model, name)

@@ -64,7 +64,10 @@ class TorchTarget(ABC, Generic[CacheT]):
         self.vocab_size, self.max_positions = identity.vocab_size, identity.max_positions
         kv_heads = _uniform(self.config, "num_key_value_heads")
         width = kv_heads * identity.head_dim if kv_heads else identity.hidden_size
-        self.cache_bytes_per_token = 2 * identity.layers * width * self.dtype.itemsize
+        self._token_bytes: int = 2 * identity.layers * width * self.dtype.itemsize
+
+    def cache_bytes(self, tokens: int) -> int:
+        return tokens * self._token_bytes
 
     @abstractmethod
     def new_cache(self, expected_length: int) -> CacheT: ...

@@ -1,1 +1,1 @@
-"""Dense Llama and Qwen3 on a preallocated cache, with a decoding step that replays as a graph."""
+"""Llama and its close kin on a preallocated cache, with a step that replays as a graph."""

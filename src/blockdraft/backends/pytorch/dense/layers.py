@@ -38,10 +38,11 @@ def _project(layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, T
     )
     if hasattr(attention, "q_norm"):
         q, k = attention.q_norm(q), attention.k_norm(k)
-    both = torch.cat([q, k], dim=1)
-    a, b = both.chunk(2, dim=-1)
-    both = both * cos + torch.cat([-b, a], dim=-1) * sin
-    q, k = both[:, : q.shape[1]], both[:, q.shape[1] :]
+    if getattr(attention, "use_rope", True):
+        both = torch.cat([q, k], dim=1)
+        a, b = both.chunk(2, dim=-1)
+        both = both * cos + torch.cat([-b, a], dim=-1) * sin
+        q, k = both[:, : q.shape[1]], both[:, q.shape[1] :]
     return q.transpose(0, 1), torch.stack([k, v]).transpose(1, 2)
 
 

@@ -56,6 +56,9 @@ class FixedStep:
             span //= 2
         self._home, self._graphs = Home(data, recorder, self.rows), graphs
 
+    def forget_graphs(self) -> None:
+        self._home, self._graphs = None, {}
+
     def __call__(
         self, cache: DenseCache, tree: Tree, taps: tuple[int, ...]
     ) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,7 @@ from blockdraft.errors import first_line
 
 logger = logging.getLogger(__name__)
 
+_MODELS = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 _HOME_SHARE = 8  # The graphs' cache takes at most one part in so many of the free memory.
 _LARGEST_HOME = 1 << 15  # Tokens.
 
@@ -33,7 +34,8 @@ class DenseTarget(TorchTarget[DenseCache]):
     def supports(model: Any) -> bool:
         config = model.config
         return (
-            type(model).__name__ in ("LlamaForCausalLM", "Qwen3ForCausalLM")
+            type(model).__name__ in _MODELS
+            and not (config.model_type == "mistral" and config.sliding_window)
             and "sliding_attention" not in getattr(config, "layer_types", ())
             and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
             and len({parameter.device for parameter in model.parameters()}) == 1
@@ -47,13 +49,14 @@ class DenseTarget(TorchTarget[DenseCache]):
         self._layers = Layers(model.model)
         self._choosers: dict[tuple[Method, int], Graph[Tensor]] = {}
         self.recorder: Recorder | None = None  # Set once the step replays as graphs.
+        self._recorded_wiring: list[int] = []
 
     def record_graphs(self, recorder: Recorder) -> bool:
         """Whether it could. Adapters can be switched, and quantised layers may ask the host."""
         projections = (x for name, x in self.model.named_modules() if name.endswith("_proj"))
         if not self._step or any(type(module) is not nn.Linear for module in projections):
             return False
-        room = self.available_memory() // _HOME_SHARE // self.cache_bytes_per_token
+        room = self.available_memory() // _HOME_SHARE // self.cache_bytes(1)
         slots = min(room // 2, self.max_positions, _LARGEST_HOME)
         try:
             self._step.record(recorder, self.new_cache(slots).data)
@@ -61,7 +64,7 @@ class DenseTarget(TorchTarget[DenseCache]):
         except RuntimeError as error:
             logger.warning("going on without CUDA graphs, more slowly: %s", first_line(error))
             return False
-        self.recorder = recorder
+        self.recorder, self._recorded_wiring = recorder, _wiring(self.model)
         return True
 
     def _record_choosers(self, recorder: Recorder, rows: int) -> None:
@@ -80,6 +83,10 @@ class DenseTarget(TorchTarget[DenseCache]):
         return graph(logits, positions, *settings(sampling, self.vocab_size))[:rows].clone()
 
     def new_cache(self, expected_length: int) -> DenseCache:
+        if self.recorder and self._step and _wiring(self.model) != self._recorded_wiring:
+            logger.warning("the model has changed, so it goes on without CUDA graphs, more slowly")
+            self._step.forget_graphs()
+            self.recorder = None
         heads = self.identity.layers, 2, self.config.num_key_value_heads
         data = self.embedding.new_zeros(*heads, bucket(expected_length), self.identity.head_dim)
         return DenseCache(data)
@@ -121,6 +128,12 @@ class DenseTarget(TorchTarget[DenseCache]):
         group = self.config.num_attention_heads // self.config.num_key_value_heads
         mask = self.embedding.new_zeros(visible.shape)
         return mask.masked_fill(upload(~visible, self.device), -torch.inf).repeat(group, 1)
+
+
+def _wiring(model: nn.Module) -> list[int]:
+    """What a graph takes for granted: the modules, their hooks, and where their weights lie."""
+    hooks = (key for x in model.modules() for key in (*x._forward_pre_hooks, *x._forward_hooks))
+    return [*map(id, model.modules()), *hooks, *(x.data_ptr() for x in model.parameters())]
 
 
 def _attend(cache: Tensor, start: int, q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
