@@ -20,8 +20,8 @@ SECTIONS = {
     "drafting": [f"{DRAFTING} {{Q4_K_M}} --limit {{limit}} --no-thinking {RIVAL}"],
     "conditions": [f"{BRIEFLY} --thinking", f"{BRIEFLY} --no-thinking --temperature 0.6"],
     "small": [
-        f"{DRAFTING} {SMALL}-135M-Instruct --limit 4",
-        f"{DRAFTING} {SMALL}-360M-Instruct --limit 2",
+        f"{DRAFTING} {SMALL}-135M-Instruct --limit 8",
+        f"{DRAFTING} {SMALL}-360M-Instruct --limit 3",
     ],
     "plain": [
         f"rivals.decoding {{Q4_K_M}} {RIVAL}",
