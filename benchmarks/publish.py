@@ -39,8 +39,9 @@ SECTIONS = {
         f"--sixteen-bit {{BF16}} {RIVAL}"
     ],
     "agent": ["speed.agent {Q4_K_M} --llama-server {binaries}/llama-server"],
-    "serving": ["speed.server {prompts} --only load turn", "speed.batch {chat}"],
+    "serving": ["speed.server {prompts} --only load turn --tokens 64", "speed.batch {chat}"],
     "families": [f"speed.families {RIVAL}", "speed.published", "speed.useless"],
+    "cheapening": ["tuning.cheapening {prompts}"],
 }
 
 

@@ -205,7 +205,7 @@ REFUSALS = {
     "a drafter, not a model": {"metadata": {"general.architecture": "dflash"}},
     "an adapter, not a model": {"metadata": {"general.type": "adapter"}},
     "prism.hadamard.version": {"metadata": {"prism.hadamard.version": 1}},
-    "rule 'unheard-of'": {"metadata": {"tokenizer.ggml.pre": "unheard-of"}},
+    "pre-tokenizer 'unheard-of'": {"metadata": {"tokenizer.ggml.pre": "unheard-of"}},
     "llama.expert_count": {"settings": {"expert_count": 8}},
     "llama.attention.scale": {"settings": {"attention.scale": 0.5}},
     "llama.rope.local.freq_base": {"settings": {"rope.local.freq_base": 1e4}},  # Ollama's Gemma 3.

@@ -148,8 +148,8 @@ def test_end_tokens(rebuilt, small, ends, others):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"pre": "novel"}, "rule 'novel'"),
-        ({"pre": None}, "rule 'default'"),
+        ({"pre": "novel"}, "pre-tokenizer 'novel'"),
+        ({"pre": None}, "pre-tokenizer 'default'"),
         ({"model": "bert"}, "'bert'"),
         ({"model": None}, "missing"),
         ({"model": "llama"}, "scores"),
