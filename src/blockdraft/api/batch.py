@@ -10,7 +10,7 @@ from blockdraft.api.driver import Driver
 from blockdraft.api.generation import Chunk, Completion
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.engine.prefixes import PrefixCache
-from blockdraft.engine.request import Job, Request
+from blockdraft.engine.request import Job, Request, most_cache_bytes
 from blockdraft.errors import BlockdraftError
 
 _CONCURRENCY = 16  # With their guesses, enough tokens for a pass to be compute-bound.
@@ -84,8 +84,7 @@ class Batch:
 
     def _start(self, task: Task) -> _Answer:
         request, most = task.request, _CONCURRENCY if self._target.batches else 1
-        tokens = min(len(request.prompt) + request.max_tokens, self._target.max_positions)
-        answer = _Answer(None, self._target.cache_bytes(tokens))
+        answer = _Answer(None, most_cache_bytes(self._target, request))
 
         def has_room() -> bool:
             running = [*self._running, answer]

@@ -17,6 +17,11 @@ FinishReason = Literal["stop", "length"]
 _REWOUND_ROWS = 4096
 
 
+def most_cache_bytes(target: Target[Any], request: "Request") -> int:
+    """What its cache takes if the answer runs to its full length."""
+    return target.cache_bytes(min(len(request.prompt) + request.max_tokens, target.max_positions))
+
+
 def check_prompt(target: Target[Any], prompt: Sequence[int]) -> None:
     if not prompt:
         raise BlockdraftError("the prompt is empty; give some text")

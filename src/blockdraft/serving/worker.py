@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from blockdraft.api.generation import Chunk, Generator, Listener
-from blockdraft.engine.request import Job, Request
+from blockdraft.engine.request import Job, Request, most_cache_bytes
 from blockdraft.errors import BlockdraftError
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.limits import Limits
@@ -83,9 +83,7 @@ class Worker:
             self._changed.notify()
 
     def _bytes(self, ticket: Ticket) -> int:
-        target, request = self._generator.model.target, ticket.request
-        tokens = min(len(request.prompt) + request.max_tokens, target.max_positions)
-        return target.cache_bytes(tokens)
+        return most_cache_bytes(self._generator.model.target, ticket.request)
 
     def _run(self) -> None:
         while True:

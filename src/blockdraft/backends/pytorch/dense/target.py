@@ -132,8 +132,9 @@ class DenseTarget(TorchTarget[DenseCache]):
 
 def _wiring(model: nn.Module) -> list[int]:
     """What a graph takes for granted: the modules, their hooks, and where their weights lie."""
-    hooks = (key for x in model.modules() for key in (*x._forward_pre_hooks, *x._forward_hooks))
-    return [*map(id, model.modules()), *hooks, *(x.data_ptr() for x in model.parameters())]
+    modules = list(model.modules())
+    hooks = (key for x in modules for key in (*x._forward_pre_hooks, *x._forward_hooks))
+    return [*map(id, modules), *hooks, *(x.data_ptr() for x in model.parameters())]
 
 
 def _attend(cache: Tensor, start: int, q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
