@@ -10,6 +10,7 @@ import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from blockdraft.api.loading import DEFAULT_MODEL
+from blockdraft.formats.hub import locate
 
 # Where each type keeps its float16 numbers.
 _HALVES = {
@@ -130,15 +131,12 @@ def save_gguf(path, made, architecture="llama", *, types=(), settings=(), metada
 
 def save_smollm2(path, type_name):
     """The real default model, with every matrix in one type."""
-    made = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL)
-    tokenizer, kind = (
-        AutoTokenizer.from_pretrained(DEFAULT_MODEL),
-        gguf.GGMLQuantizationType[type_name],
-    )
+    folder, kind = locate(DEFAULT_MODEL), gguf.GGMLQuantizationType[type_name]
+    made = AutoModelForCausalLM.from_pretrained(folder)
     tensors = {
-        name: (kind, gguf.quantize(array, kind))
-        for name, array in tensors_of(made).items()
-        if array.ndim == 2
+        name: (kind, gguf.quantize(x, kind)) for name, x in tensors_of(made).items() if x.ndim == 2
     }
-    metadata = vocabulary_of(tokenizer, made.config.vocab_size, "smollm")
-    return save_gguf(path, made, metadata=metadata, tensors=tensors)
+    vocabulary = vocabulary_of(
+        AutoTokenizer.from_pretrained(folder), made.config.vocab_size, "smollm"
+    )
+    return save_gguf(path, made, metadata=vocabulary, tensors=tensors)

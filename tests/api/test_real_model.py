@@ -2,14 +2,13 @@
 
 import json
 
-import gguf
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
-from drafters.test_drafters import authors_scores, draft_of, scores_of
-from ggufs import save_gguf, tensors_of, vocabulary_of
+from drafters.drafts import authors_scores, draft_of, scores_of
+from ggufs import save_smollm2
 
 from blockdraft.api.generation import Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
@@ -56,13 +55,8 @@ def test_granite_matches_transformers():
     np.testing.assert_allclose(logits, tiny.logits_of(reference, prompt), atol=1e-3)
 
 
-def test_a_gguf_file_of_any_name_gets_the_bundled_drafter(cli, real_reference, tmp_path):
-    kind, tensors = gguf.GGMLQuantizationType.Q8_0, tensors_of(real_reference)
-    tensors = {name: (kind, gguf.quantize(x, kind)) for name, x in tensors.items() if x.ndim == 2}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
-    vocabulary = vocabulary_of(tokenizer, len(tokenizer), "smollm")
-    path = save_gguf(tmp_path / "sha256-0123", real_reference, metadata=vocabulary, tensors=tensors)
-
+def test_a_gguf_file_of_any_name_gets_the_bundled_drafter(cli, tmp_path):
+    path = save_smollm2(tmp_path / "sha256-0123", "Q8_0")
     question = QUESTION[0]["content"]
     options = "generate", question, "--model", path, "--max-tokens=48", "--temperature=0", "--json"
     (_, drafted, notes), (_, plain, _) = (

@@ -5,7 +5,7 @@ import string
 import numpy as np
 import pytest
 import tiny
-from drafters.test_drafters import DSPARK, TEXT, authors_scores, draft_of, scores_of
+from drafters.drafts import DSPARK, TEXT, authors_scores, draft_of, scores_of
 from drafters.test_layouts import assert_agree, tables_of
 
 from blockdraft.backends.native import backbone, packing, store

@@ -1,20 +1,25 @@
-"""Both back ends against the authors' package, and the layouts that checkpoints come in."""
+"""Both back ends against the authors' package, and the checkpoints that they load or refuse."""
 
-import dataclasses
 import json
 import logging
 from pathlib import Path
 
-import dflash.model as authors
-import gguf
 import numpy as np
 import pytest
 import tiny
 import torch
+from drafters.drafts import (
+    CONFIGS,
+    DSPARK,
+    TEXT,
+    authors_model,
+    authors_scores,
+    draft_of,
+    scores_of,
+)
 
-from blockdraft import LLM, BlockdraftError
+from blockdraft import BlockdraftError
 from blockdraft.api.loading import Model, Placement
-from blockdraft.drafters.catalog import published_drafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint, save_drafter
 from blockdraft.drafters.spellings import standardised
 from blockdraft.engine.loop import Engine
@@ -24,78 +29,6 @@ from blockdraft.formats.fields import Fields
 PUBLISHED = [
     pytest.param(p, id=p.stem) for p in sorted(Path(__file__).parent.glob("configs/*.json"))
 ]
-TEXT = tiny.tokens(41)
-MIXED = {
-    "layer_types": ["sliding_attention", "full_attention"],
-    "use_sliding_window": True,
-    "sliding_window": 4,
-}
-NEW_ROTARY = {
-    "rope_type": "yarn",
-    "factor": 4.0,
-    "original_max_position_embeddings": 128,
-    "rope_theta": 77,
-}
-SCALED = {"input_embedding_scale": 3.0, "output_multiplier": 0.5, "final_logit_softcapping": 1.5}
-DSPARK = {"architectures": ["Qwen3DSparkModel"], "markov_rank": 10}
-CONFIGS = {
-    "older spelling": tiny.drafter_config(),
-    "newer spelling": tiny.drafter_config(own={"block_size": 16}, rope_parameters=NEW_ROTARY),
-    "causal sliding layer": tiny.drafter_config(**MIXED),
-    "bidirectional sliding layer": tiny.drafter_config(**MIXED, is_causal=False),
-    "causal": tiny.drafter_config(is_causal=True, attention_bias=True),
-    "last layer tapped": tiny.drafter_config(own={"target_layer_ids": [3, 1]}),
-    "scaled and capped": tiny.drafter_config(own=SCALED),
-    "dflash2": tiny.drafter_config(True),
-    "dflash2 with everything": tiny.drafter_config(True, SCALED | {"conv_kernel_size": 3}, **MIXED),
-}
-
-
-def draft_of(model, path, paper=True, depth=None, text=TEXT):
-    """The draft after `text`, whose features arrive in two parts."""
-    drafter = model.drafter(DrafterCheckpoint(path), paper=paper)
-    _, features = tiny.feed(model.target, model.target.new_cache(0), text[:-1], drafter.taps)
-    context = drafter.new_context()
-    drafter.extend(context, [features[:20], features[20:33]])
-    drafter.draft([context], [text[:34]])
-    drafter.extend(context, [features[33:]])
-    return drafter.draft([context], [text], depth)[0]
-
-
-def scores_of(draft, vocab_size=tiny.VOCAB):
-    """[depth, vocabulary], NaN for the tokens that are not candidates."""
-    scores = np.full((draft.depth, vocab_size), np.nan)
-    for index, row in enumerate(scores):
-        tokens, logits = draft.candidates(TEXT[: index + 1])
-        row[tokens] = logits
-    return scores
-
-
-def authors_model(path):
-    name = json.loads((path / "config.json").read_text())["architectures"][0]
-    return getattr(authors, name).from_pretrained(path, dtype=torch.float32).eval()
-
-
-@torch.no_grad()
-def authors_scores(path, reference):
-    drafter = authors_model(path)
-    states = reference(torch.tensor([TEXT[:-1]]), output_hidden_states=True).hidden_states
-    block = torch.tensor([TEXT[-1:] + [drafter.mask_token_id] * (drafter.block_size - 1)])
-    scale = drafter.config.dflash_config.get("input_embedding_scale", 1)
-    hidden = drafter(
-        position_ids=torch.arange(len(TEXT) - 1 + drafter.block_size)[None],
-        noise_embedding=reference.get_input_embeddings().weight[block] * scale,
-        target_hidden=authors.extract_context_feature(states, drafter.target_layer_ids),
-    )[0, 1:]
-    scores = drafter.compute_logits(hidden, reference.get_output_embeddings())
-    selector = getattr(drafter, "candidate_selector", None)
-    hidden_ones = scores < scores.topk(selector.top_k if selector else 32).values[:, -1:]
-    if selector:
-        previous = selector.predecessor_codebook.weight[TEXT[: len(hidden)]]
-        scores += (
-            previous * selector.hidden_projection(hidden) @ selector.successor_codebook.weight.T
-        )
-    return scores.masked_fill(hidden_ones, torch.nan).numpy()
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -179,82 +112,6 @@ def test_the_speculators_layout_with_its_offsets_and_own_tables(
         scores_of(draft_of(loaded, twin, paper=False)),
         atol=1e-4,
     )
-
-
-@pytest.mark.parametrize("layout", ["zlab", "speculators"])
-def test_export_then_import_keeps_the_draft_logits(cli, model, folder, reference, layout, tmp_path):
-    config = tiny.drafter_config(True, {"selector_generator_size": 14}, **MIXED, is_causal=False)
-    source, out = tiny.save_random_drafter(tmp_path / "compact", config), tmp_path / "out"
-    status, command, _ = cli("export", source, "--model", folder, "--format", layout, "--out", out)
-    assert status == 0 and command.startswith("vllm serve")
-    exported = scores_of(draft_of(model, out))
-    np.testing.assert_allclose(exported, scores_of(draft_of(model, source)), atol=0.05)  # bfloat16
-    if layout == "zlab":
-        np.testing.assert_allclose(exported, authors_scores(out, reference), atol=1e-3)
-
-
-def test_export_does_not_load_the_model(cli, folder, drafter_folder, monkeypatch, tmp_path):
-    monkeypatch.delattr(Model, "load")
-    assert cli("export", drafter_folder, "--model", folder, "--out", tmp_path / "out")[0] == 0
-
-
-def test_a_speculators_export_tells_vllm_that_full_attention_is_not_causal(
-    cli, folder, drafter_folder, tmp_path
-):
-    cli("export", drafter_folder, "--model", folder, "--format=speculators", "--out", tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["sliding_window_non_causal"] is True
-
-
-def test_a_gguf_export_holds_what_llama_cpp_reads(cli, folder, tmp_path):
-    config = tiny.drafter_config(True, **MIXED, is_causal=False)
-    source, out = tiny.save_random_drafter(tmp_path / "in", config), tmp_path / "out.gguf"
-    status, command, notes = cli("export", source, "--model", folder, "--format=gguf", "--out", out)
-    assert status == 0 and "draft-dflash2 --spec-draft-n-max 5" in command
-    assert "selector_top_k of 6" in notes
-
-    reader, weights = gguf.GGUFReader(out), tiny.drafter_weights(config)
-    settings = {key: field.contents() for key, field in reader.fields.items()}
-    assert settings["dflash.target_layers"] == [1, 3]
-    assert settings["dflash.attention.sliding_window_pattern"] == [True, False]
-    assert settings["dflash.rope.freq_base"] == 1000
-    assert settings["tokenizer.ggml.mask_token_id"] == tiny.MASK
-    assert len(settings["tokenizer.ggml.tokens"]) == tiny.VOCAB
-    stored = {x.name: gguf.dequantize(x.data, x.tensor_type) for x in reader.tensors}
-    assert len(stored) == len(weights)
-    for theirs, ours in [
-        ("enc.output_norm.weight", "hidden_norm.weight"),
-        ("blk.1.attn_q.weight", "layers.1.self_attn.q_proj.weight"),
-        ("blk.0.ffn_conv_base", "layers.0.mlp_conv.base_kernel"),
-        ("selector_predecessor.weight", "candidate_selector.predecessor_codebook"),
-    ]:
-        np.testing.assert_allclose(stored[theirs], weights[ours], rtol=2**-8)
-
-    source = tiny.save_random_drafter(tmp_path / "biased", CONFIGS["causal"])
-    notes = cli("export", source, "--model", folder, "--format=gguf", "--out", tmp_path / "x")[2]
-    assert "cannot express attention_bias" in notes
-
-
-def test_export_names_what_is_wrong_with_its_paths(cli, folder, tmp_path, monkeypatch):
-    side = {"target": {"name": "./elsewhere"}}
-    source = tiny.save_random_drafter(tmp_path / "in", tiny.drafter_config(), side)
-    (empty := tmp_path / "empty").mkdir()
-    assert "give --model" in cli("export", source, "--out", empty)[2]
-    assert "a new --out" in cli("export", source, "--format=gguf", "--out", empty)[2]
-    monkeypatch.chdir(empty)
-    assert "a new --out" in cli("export", source, "--model", folder, "--out", ".")[2]
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("scaled and capped", "input_embedding_scale"), ("causal sliding layer", "layers together")],
-)
-def test_export_refuses_what_a_format_cannot_express(cli, folder, name, cause, tmp_path):
-    source, out = tiny.save_random_drafter(tmp_path / "in", CONFIGS[name]), tmp_path / "out"
-    status, _, error = cli(
-        "export", source, "--model", folder, "--format", "speculators", "--out", out
-    )
-    assert status == 1 and cause in error
-    assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -360,58 +217,3 @@ def test_another_fine_tune_or_template_gets_a_warning(loaded, model, caplog, dif
     with caplog.at_level(logging.WARNING):
         loaded.proposer(tiny.save_random_drafter(tmp_path, tiny.drafter_config(), side))
     assert ("2.5 tokens per pass" in caplog.text) == bool(difference)
-
-
-def test_auto_takes_the_published_drafter(reference, drafter_folder, monkeypatch, caplog, tmp_path):
-    asked = []
-    monkeypatch.setattr(
-        "blockdraft.drafters.checkpoint.locate",
-        lambda name, **_: asked.append(name) or drafter_folder,
-    )
-    monkeypatch.setattr("blockdraft.drafters.catalog.bundled_drafter", lambda identity: None)
-    qwen = Model.load(tiny.save(reference, tmp_path / "Qwen3-4B"), Placement(threads=1))
-    with caplog.at_level(logging.INFO):
-        assert qwen.proposer("auto").drafter
-    assert asked == ["z-lab/Qwen3-4B-DFlash-b16"] and asked[0] in caplog.text
-    assert "--no-thinking" not in caplog.text  # This template does not think unless told to.
-
-
-QWEN3_4B = {"hidden_size": 2560, "layers": 36, "vocab_size": 151936, "max_positions": 40960}
-
-
-@pytest.mark.parametrize(
-    ("facts", "repo"),
-    [
-        ({"name": "Qwen/Qwen3-4B-Base"}, None),
-        ({"name": "mine", **QWEN3_4B}, "Qwen3-4B-DFlash-b16"),
-        ({"name": "mine", **QWEN3_4B, "max_positions": 32768}, None),
-        ({"name": "unsloth/Qwen3-8B-GGUF:UD-Q4_K_XL"}, "Qwen3-8B-DFlash-b16"),
-        ({"name": "a/Qwen3-8B.Q8_0-00001-of-00002.gguf"}, "Qwen3-8B-DFlash-b16"),
-        ({"name": "Qwen/Qwen3-14B-GGUF:Q4_K_M"}, "deepseek-ai/dspark_qwen3_14b_block7"),
-        ({"name": "LFM2.5-2.6B-Q4_0.gguf"}, "LiquidAI/LFM2.5-2.6B-DSpark"),
-        ({"name": "sha256-1", "aliases": ("Meta Llama 3.1 8B Instruct",)}, "DFlash-UltraChat"),
-    ],
-)
-def test_a_published_drafter_is_found_under_any_name(target, facts, repo):
-    found = published_drafter(dataclasses.replace(target.identity, **facts))
-    assert found.repo.endswith(repo) if repo else found is None
-
-
-def test_a_models_name_never_changes_thinking(
-    reference, drafter_folder, monkeypatch, caplog, tmp_path
-):
-    monkeypatch.setattr("blockdraft.drafters.checkpoint.locate", lambda name, **_: drafter_folder)
-    folder = tiny.save(reference, tmp_path / "Qwen3-4B")
-    thinks = tiny.TEMPLATE.replace("if enable_thinking", "if enable_thinking | default(true)")
-    tiny.tokenizer(thinks).save_pretrained(folder)
-    with caplog.at_level(logging.INFO):
-        llm = LLM(folder, "z-lab/Qwen3-4B-DFlash-b16", threads=1)
-    assert "--no-thinking" in caplog.text
-    default, on, off = (llm.generate("Hi", max_tokens=1, thinking=x) for x in (None, True, False))
-    assert default.prompt_tokens == on.prompt_tokens > off.prompt_tokens
-
-
-def test_auto_falls_back_to_lookup_with_a_hint(model, caplog):
-    with caplog.at_level(logging.INFO):
-        assert model.proposer("auto").drafter is None
-    assert "blockdraft train" in caplog.text

@@ -16,7 +16,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from drafters.test_drafters import (
+from drafters.drafts import (
     CONFIGS,
     DSPARK,
     MIXED,

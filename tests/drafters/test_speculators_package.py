@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from drafters.test_drafters import DSPARK, TEXT, draft_of, scores_of
+from drafters.drafts import DSPARK, TEXT, draft_of, scores_of
 from speculators import SpeculatorModel
 
 from blockdraft.api.loading import Model, Placement

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from drafters.test_drafters import DSPARK, TEXT, authors_scores, draft_of, scores_of
+from drafters.drafts import DSPARK, TEXT, authors_scores, draft_of, scores_of
 from training.test_training_folder import weights_of
 
 from blockdraft import LLM, BlockdraftError

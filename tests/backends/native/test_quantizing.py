@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 from backends.native.test_kernels import each_runtime, zeros
-from drafters.test_drafters import draft_of, scores_of
+from drafters.drafts import draft_of, scores_of
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import ACCURACIES, EagerTreeProposer, oracle_for
