@@ -17,7 +17,9 @@ constexpr Kernels table(const char* name) {
 
 }  // namespace
 
-#if defined(BLOCKDRAFT_AVX512)
+#if defined(BLOCKDRAFT_AMX)
+const Kernels kAmxKernels = table("amx");
+#elif defined(BLOCKDRAFT_AVX512)
 const Kernels kAvx512Kernels = table("avx512");
 #elif defined(BLOCKDRAFT_AVX512BW)
 const Kernels kAvx512BwKernels = table("avx512bw");

@@ -78,7 +78,7 @@ struct Format {
   void (*unpack)(const char* row, Index width, float* out) = nullptr;
   // Null if `multiply` reads floats.
   void (*quantize_inputs)(const float* row, Index width, void* blocks) = nullptr;
-  Index input_block_bytes = 0;
+  Index (*input_bytes)(Index width) = nullptr;
   // Adds the product of some rows of inputs and one panel to `sums`.
   void (*multiply)(Matrix<const char> inputs, Index rows, const char* panel, Index panel_bytes,
                    Rows sums) = nullptr;
@@ -259,6 +259,6 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels,
-    kAvx512Kernels, kNeonKernels, kI8mmKernels;
+    kAvx512Kernels, kAmxKernels, kNeonKernels, kI8mmKernels;
 
 }  // namespace blockdraft

@@ -6,8 +6,7 @@
 namespace blockdraft {
 namespace {
 
-// Rows multiplied per sweep of the weights: enough to hide memory, few enough to stay in L2.
-constexpr Index kRowBatch = 8 * kTileRows;
+constexpr Index kNarrowRowBytes = 5 << 10;
 
 // Writes one vector of results to `out[column...]`, as far as the row reaches.
 BLOCKDRAFT_INLINE void emit(const Linear& op, float* out, Index column, Floats result) {
@@ -45,13 +44,14 @@ BLOCKDRAFT_INLINE void project(const Projection& by, Range rows, Index panel, Ro
 }
 
 void linear_batch(const Linear& op, Range rows, Range panels) {
-  alignas(64) float buffers[2][kRowBatch * kPanel];
+  alignas(64) float buffers[2][kMostRows * kPanel];
   const Rows sums{buffers[0], kPanel, kPanel}, gates{buffers[1], kPanel, kPanel};
 
   if (rows.size() <= kTileRows) request_inputs(op.weight.inputs.from(rows.begin), rows.size());
   for (Index panel = panels.begin; panel < panels.end; ++panel) {
     const Index column = panel * kPanel;
-    for (Index row = rows.begin; row < rows.end; ++row) {
+    // With more rows, these lines would only push the sums out of L1.
+    for (Index row = rows.begin; row < rows.end && rows.size() <= kSweepRows; ++row) {
       __builtin_prefetch(op.out[row] + column, 1);
       __builtin_prefetch(op.out[row] + min(column + kLanes, op.out.width), 1);
     }
@@ -73,7 +73,8 @@ void linear_batch(const Linear& op, Range rows, Range panels) {
 }
 
 void linear(const Linear& op, Index rows, Range panels) {
-  const Index batches = ceil_div(rows, kRowBatch);
+  const bool narrow = op.weight.inputs.width <= kNarrowRowBytes;
+  const Index batches = ceil_div(rows, narrow ? kMostRows : kSweepRows);
   for (Index batch = 0; batch < batches; ++batch) {
     linear_batch(op, Range{0, rows}.part(batch, batches), panels);
   }

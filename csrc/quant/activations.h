@@ -10,7 +10,7 @@ namespace {
 // The floats of one block, with zeros past the end of their row.
 class FloatBlock {
  public:
-  FloatBlock(const float* row, Index width, Index block) {
+  BLOCKDRAFT_INLINE FloatBlock(const float* row, Index width, Index block) {
     const Index first = block * kQuantBlock;
     if (first + kQuantBlock <= width) {
       read(row + first);
@@ -23,13 +23,15 @@ class FloatBlock {
 
   // The smallest scale at which every value fits a byte. It is never zero, and it is infinite if
   // a value is not finite, so that such a fault reaches the output.
-  float tightest_scale() const {
+  float tightest_scale() const { return max_lanes(peaks()) / 127; }
+
+  BLOCKDRAFT_INLINE Floats peaks() const {
     Floats peaks = splat(1e-30f);
     for (const Floats v : vectors_) {
       const Floats size = abs(v);
       peaks = max(peaks, size < kInfinity ? size : splat(kInfinity));
     }
-    return max_lanes(peaks) / 127;
+    return peaks;
   }
 
   float squared_error(float scale) const {

@@ -4,6 +4,7 @@
 #include "quant/gguf.h"
 #include "quant/search.h"
 #include "quant/tile.h"
+#include "quant/w8a8.h"
 
 namespace blockdraft {
 namespace {
@@ -55,7 +56,9 @@ constexpr Format floating(const char* name) {
 template <class Layout>
 constexpr Format quantized(Format format) {
   format.panel_bytes = Layout::panel_bytes;
-  format.input_block_bytes = sizeof(InputBlock<Layout::kGroups>);
+  format.input_bytes = [](Index width) -> Index {
+    return ceil_div(width, kQuantBlock) * sizeof(InputBlock<Layout::kGroups>);
+  };
   format.quantize_inputs = quantize_inputs<typename Layout::Sum, Layout::kGroups>;
   format.multiply = multiply<Quantized<Layout>>;
   return format;
@@ -109,6 +112,20 @@ constexpr Format fitted(const char* name) {
   return format;
 }
 
+constexpr Format w8a8(const char* name) {
+  Format format{name, 1, sizeof(float), W8A8::panel_bytes, W8A8::pack};
+  format.input_bytes = W8A8::input_bytes;
+  format.quantize_inputs = W8A8::quantize_inputs;
+  format.multiply = [](Matrix<const char> x, Index rows, const char* panel, Index bytes,
+                       Rows sums) {
+#if defined(BLOCKDRAFT_AMX)
+    if (rows > W8A8::kMaxRows) return W8A8::multiply_bands(x, rows, panel, sums);
+#endif
+    multiply<W8A8>(x, rows, panel, bytes, sums);
+  };
+  return format;
+}
+
 constexpr Format kFormats[] = {
     floating<Float32>("F32"),
     floating<Float16>("F16"),
@@ -130,6 +147,7 @@ constexpr Format kFormats[] = {
     fitted<Searched<gguf::BiasedK<5>::Packed>>("int5"),
     fitted<Searched<gguf::Q6K::Packed>>("int6"),
     fitted<Int8>("int8"),
+    w8a8("w8a8"),
 };
 
 }  // namespace

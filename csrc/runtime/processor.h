@@ -15,6 +15,9 @@ namespace blockdraft {
 // Fastest first.
 inline std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
+#if defined(BLOCKDRAFT_HAS_AMX)
+  if (__builtin_cpu_supports("avx512vnni") && enable_amx()) supported.push_back(&kAmxKernels);
+#endif
 #if defined(BLOCKDRAFT_HAS_AVX512)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
     supported.push_back(&kAvx512Kernels);

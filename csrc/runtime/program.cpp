@@ -46,10 +46,10 @@ Projection Program::bind(const PackedMatrix& matrix, Rows x, Inputs& known, Inde
   const Quantize quantize = matrix.format.quantize_inputs;
   if (!quantize) return matrix.reading(bytes_of(x));
   if (!known.count(quantize)) {
-    const Index bytes = ceil_div(x.width, kQuantBlock) * matrix.format.input_block_bytes;
-    const auto memory =
-        quantized_.try_emplace({quantize, x.width, copies}, max_rows_ * copies * bytes);
-    const Matrix<char> out{memory.first->second.data(), bytes, bytes};
+    const Index bytes = matrix.format.input_bytes(x.width);
+    const Index lines = ceil_div(max_rows_ * copies * bytes, kCacheLine);
+    const auto memory = quantized_.try_emplace({quantize, x.width, copies}, lines);
+    const Matrix<char> out{reinterpret_cast<char*>(memory.first->second.data()), bytes, bytes};
     known[quantize] = out;
     const bool follows = copies == 1 && !operations_.empty() && operations_.back().row_output == x;
     for_each_row("quantise", copies * x.width, [=](Index row) {

@@ -95,6 +95,9 @@ class Program {
     Rows row_output{};  // What it writes, if its units are that buffer's rows.
   };
 
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
   using Quantize = decltype(Format::quantize_inputs);
   using Inputs = std::map<Quantize, Matrix<const char>>;
 
@@ -128,7 +131,7 @@ class Program {
   Stateful recurrent_floats_{};
   Index widest_key_ = 0;
   // Layers of one shape take turns in these buffers, which suffice as `max_rows_` only ever falls.
-  std::map<std::tuple<Quantize, Index, Index>, std::vector<char>> quantized_;
+  std::map<std::tuple<Quantize, Index, Index>, std::vector<Line>> quantized_;
   std::map<std::tuple<int, Index, Index>, std::vector<float>> visits_;
   std::vector<float> scores_, scratch_;
   std::mutex mutex_;

@@ -7,11 +7,22 @@
 #include <sys/sysctl.h>
 #elif defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
 #endif
 
 namespace blockdraft {
 
 inline long process_id() { return getpid(); }
+
+// A process has to ask for the matrix unit's registers, and is refused where there are none.
+inline bool enable_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 struct ArmFeatures {
   bool dot, i8mm;

@@ -13,7 +13,10 @@
 #include <arm_neon.h>
 #endif
 
-// The two builds of each kind differ only in their instructions for products of bytes.
+// The builds of each kind differ only in their instructions for products of bytes.
+#if defined(BLOCKDRAFT_AMX)
+#define BLOCKDRAFT_AVX512
+#endif
 #if defined(BLOCKDRAFT_AVX512) || defined(BLOCKDRAFT_AVX512BW)
 #define BLOCKDRAFT_512_BITS
 #elif defined(BLOCKDRAFT_AVXVNNI) || defined(BLOCKDRAFT_AVX2)
@@ -36,6 +39,14 @@ constexpr Index kLanes = 4, kTileRows = 9, kIntegerTileRows = 6;
 constexpr Index kLanes = 4, kTileRows = 5, kIntegerTileRows = 2;
 #endif
 constexpr Index kPanel = 2 * kLanes;
+// Rows multiplied per sweep of the weights: enough to hide memory, few enough to stay in L2.
+// The matrix unit takes more to hide it, and gets them where they are narrow enough.
+constexpr Index kSweepRows = 8 * kTileRows;
+#if defined(BLOCKDRAFT_AMX)
+constexpr Index kMostRows = 2 * kSweepRows;
+#else
+constexpr Index kMostRows = kSweepRows;
+#endif
 constexpr float kInfinity = __builtin_inff();
 constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
 

@@ -83,7 +83,7 @@ class Batch:
             self._result(self._start(Task(reading, {})))
 
     def _start(self, task: Task) -> _Answer:
-        request, most = task.request, _CONCURRENCY if self._target.batches else 1
+        request, most = task.request, min(_CONCURRENCY, self._target.batch_size)
         answer = _Answer(None, most_cache_bytes(self._target, request))
 
         def has_room() -> bool:

@@ -30,7 +30,7 @@ class LLM:
         device: "cpu", "cuda", "cuda:1", "mps" and so on.
         threads: CPU threads; by default one for each physical core.
         compile: Fuse the kernels of the PyTorch step with torch.compile.
-        quantize: "int8" or "int4" for smaller weights: faster, and a slightly different model.
+        quantize: "int8", "int4" or "w8a8": faster, and a slightly different model.
         lookup: Whether draft tokens are also copied from earlier in the text.
         paper: Draft as the DFlash paper's code does: one full-length draft per pass, no lookup.
         prefix_cache_mb: Memory for finished requests' KV caches, which later prompts can reuse.

@@ -53,7 +53,7 @@ class Placement:
         if self.threads is not None:
             checked_threads(self.threads)
         if self.quantize not in (None, *QUANTIZATIONS):
-            raise BlockdraftError(f"quantize is {self.quantize!r}; choose int8 or int4")
+            raise BlockdraftError(f"quantize is {self.quantize!r}; choose int8, int4 or w8a8")
         if self.quantize and self.needs_torch:
             raise BlockdraftError(
                 "--quantize needs the native back end; drop it, or the options that pick PyTorch"

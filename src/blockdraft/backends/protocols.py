@@ -8,7 +8,7 @@ from blockdraft.models.identity import Tables
 
 class LoadedTarget(Target[Any], Tables, Protocol):
     backend: str
-    batches: bool  # Whether sequences in one pass share a reading of the weights.
+    batch_size: int  # More sequences in a pass than this make none of them cheaper.
     refusal: str | None  # Why it cannot take back a wrong guess, if it cannot.
 
     def available_memory(self) -> int:

@@ -40,7 +40,7 @@ class PlacementFlags:
     compile: Annotated[bool, Option("--compile", help="Use torch.compile.")] = False
     quantize: Annotated[
         str | None,
-        Option(help="int8 or int4: quantise a safetensors model as it loads (CPU only)."),
+        Option(help="int8, int4 or w8a8: quantise a safetensors model as it loads (CPU only)."),
     ] = None
 
     @property

@@ -62,7 +62,7 @@ void check_linear(const Kernels& kernels, const Format& format, Index rows, Inde
   format.pack({stored.data(), row_bytes, row_bytes}, width, Floats(width, 1).data(), packed.data());
 
   Matrix<const char> inputs{reinterpret_cast<const char*>(x.data()), 4 * width, 4 * width};
-  const Index bytes = ceil_div(width, kQuantBlock) * format.input_block_bytes;
+  const Index bytes = format.input_bytes ? format.input_bytes(width) : 0;
   std::vector<char> quantized(rows * bytes);
   for (Index r = 0; format.quantize_inputs && r < rows; ++r) {
     format.quantize_inputs(&x[r * width], width, &quantized[r * bytes]);
@@ -78,7 +78,7 @@ void check_linear(const Kernels& kernels, const Format& format, Index rows, Inde
   multiply(rows - 1, alone);
   expect(std::equal(alone.begin(), alone.end(), out.end() - panel), kernels, "lone row");
 
-  const bool is_lossy = !format.unpack && std::strcmp(format.name, "int8");
+  const bool is_lossy = !format.unpack && !std::strchr(format.name, '8');
   for (Index i = 0; i < rows * panel; ++i) {
     double sum = 0, size = 0;
     for (Index k = 0; k < width; ++k) {

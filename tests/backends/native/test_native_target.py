@@ -11,7 +11,7 @@ from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
-PRECISIONS = (None, "int8", "int4")
+PRECISIONS = (None, "int8", "int4", "w8a8")
 
 
 @pytest.fixture(

@@ -1,4 +1,4 @@
-"""Weights that are quantised as they load: int8, and the widths that int4 mixes."""
+"""Weights that are quantised as they load: int8, w8a8, and the widths that int4 mixes."""
 
 import numpy as np
 import pytest
@@ -24,23 +24,35 @@ def product(runtime, x, weight, format="int8"):
 
 
 @each_runtime
-@given(rows=st.integers(1, 30), blocks=st.integers(1, 4), outputs=st.integers(1, 70))
-def test_whole_numbers_multiply_exactly(runtime, rows, blocks, outputs):
+@pytest.mark.parametrize("format", ["int8", "w8a8"])
+@given(rows=st.integers(1, 192), blocks=st.integers(1, 20), outputs=st.integers(1, 70))
+def test_whole_numbers_multiply_exactly(runtime, format, rows, blocks, outputs):
     random = np.random.default_rng(0)
     x, weight = (np.float32(random.integers(-127, 128, (n, 32 * blocks))) for n in (rows, outputs))
     x[:, ::32], weight[:, 1::32] = 127, -127  # Every scale is 1.
     x[0], weight[0] = 127, -127  # What a saturating product would clip.
-    np.testing.assert_array_equal(product(runtime, x, weight), x @ weight.T)
+    np.testing.assert_array_equal(product(runtime, x, weight, format), x @ weight.T)
 
 
 @each_runtime
-@given(inputs=st.integers(1, 130), size=st.sampled_from([0, 1e-12, 1, 1e12]))
-def test_a_product_is_within_half_a_step_of_each_factor(runtime, inputs, size):
+@pytest.mark.parametrize("inputs", [70, 513, 5200])  # The widest takes two sweeps of the weights.
+def test_a_row_of_w8a8_has_the_same_bits_in_any_company(runtime, inputs):
+    random = np.random.default_rng(0)
+    x, weight = (np.float32(random.normal(size=(n, inputs))) for n in (192, 40))
+    few = np.vstack([product(runtime, part, weight, "w8a8") for part in np.split(x, 48)])
+    for rows in (1, 9, 16, 31, 33, 65, 97, 161, 191, 192):
+        np.testing.assert_array_equal(product(runtime, x[:rows], weight, "w8a8"), few[:rows])
+
+
+@each_runtime
+@pytest.mark.parametrize("format", ["int8", "w8a8"])
+@given(inputs=st.integers(1, 600), size=st.sampled_from([0, 1e-12, 1, 1e12]))
+def test_a_product_is_within_half_a_step_of_each_factor(runtime, format, inputs, size):
     random = np.random.default_rng(0)
     x, weight = (np.float32(size * random.normal(size=(n, inputs))) for n in (7, 40))
     x_step, weight_step = (np.abs(a).max(axis=1, keepdims=True) / 127 for a in (x, weight))
     bound = 0.53 * (x_step * np.abs(weight).sum(axis=1) + (weight_step * np.abs(x).sum(axis=1)).T)
-    assert (np.abs(product(runtime, x, weight) - x @ weight.T) <= bound).all()
+    assert (np.abs(product(runtime, x, weight, format) - x @ weight.T) <= bound).all()
 
 
 @each_runtime
@@ -66,7 +78,7 @@ def test_the_search_beats_rounding_between_the_extremes(runtime, format, bits, g
 
 
 @each_runtime
-@pytest.mark.parametrize("format", ["int8", "int4", "int6"])
+@pytest.mark.parametrize("format", ["int8", "int4", "int6", "w8a8"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("factor", [0, 1])
 def test_a_value_that_is_not_finite_reaches_the_output(runtime, format, factor, value):
@@ -75,7 +87,7 @@ def test_a_value_that_is_not_finite_reaches_the_output(runtime, format, factor, 
     assert np.isfinite(product(runtime, *factors, format)).diagonal().tolist() == [False, True]
 
 
-@pytest.mark.parametrize(("quantize", "error"), [("int8", 0.06), ("int4", 0.4)])
+@pytest.mark.parametrize(("quantize", "error"), [("int8", 0.06), ("w8a8", 0.08), ("int4", 0.4)])
 def test_the_quantised_model_is_near_the_original(folder, target, quantize, error):
     quantised = tiny.native(folder, quantize=quantize)
     ours, exact = (tiny.feed(x, x.new_cache(0), tiny.tokens(80))[0] for x in (quantised, target))
@@ -87,7 +99,7 @@ def test_the_quantised_drafter_is_near_the_original(model, drafter_folder):
     assert 0 < np.nanstd(ours - exact) < 0.05 * np.nanmean(exact)
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", ["int8", "int4", "w8a8"])
 @pytest.mark.parametrize("accuracy", ACCURACIES.values(), ids=ACCURACIES)
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_drafting_keeps_the_quantised_models_text(folder, quantize, accuracy, temperature):

@@ -12,7 +12,7 @@ from blockdraft.models.checkpoint import TargetCheckpoint
 from blockdraft.models.spec import HEAD, Attention, Experts, Mlp, ModelSpec, Projection, parts_in
 from blockdraft.system import available_memory
 
-QUANTIZATIONS = ("int8", "int4")
+QUANTIZATIONS = ("int8", "int4", "w8a8")
 _SCREENED_SHARE = 0.1  # Of the model. A smaller head is not worth the memory of a second copy.
 _ROOM = 2  # Times the model's size. With less free memory, the caches need it more.
 
@@ -29,8 +29,8 @@ class Precision:
         """Beside quantised weights, a float16 cache loses little and a screen gains little."""
         spec, weights = checkpoint.spec, checkpoint.weights
         if quantize:
-            eight = _all_as("int8", spec)
-            return cls(quantize, eight if quantize == "int8" else _int4(spec), True, False)
+            formats = _int4(spec) if quantize == "int4" else _all_as(quantize, spec)
+            return cls(quantize, formats, half_cache=True, screen=False)
         usual = Counter(
             weights.format_of(f"{x.module}.weight") for x in _matrices(spec)
         ).most_common()[0][0]

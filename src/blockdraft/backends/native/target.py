@@ -27,7 +27,6 @@ class NativeTarget:
     backend = "native"
     max_rows = MAX_ROWS
     forks = True
-    batches = True
     refusal: str | None = None
 
     def __init__(
@@ -36,6 +35,8 @@ class NativeTarget:
         self.checkpoint, self.runtime, self.precision = checkpoint, runtime, precision
         self.spec = spec = checkpoint.spec
         self.identity = checkpoint.identity
+        on_matrix_unit = runtime.kernels.name == "amx" and precision.name == "w8a8"
+        self.batch_size = MAX_ROWS * 3 // 4 if on_matrix_unit else 32  # Prompts take the rest.
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
         self._layout = CacheLayout([x.mixer.body for x in spec.layers], half=precision.half_cache)
 

@@ -21,7 +21,7 @@ _DELTA_NET_FAMILIES = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 
 
 class GeneralTarget(TorchTarget[GeneralCache]):
-    batches = False
+    batch_size = 1
 
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)

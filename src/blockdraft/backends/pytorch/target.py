@@ -50,7 +50,7 @@ class TorchTarget(ABC, Generic[CacheT]):
     backend = "torch"
     max_rows = 512
     forks = True
-    batches = True
+    batch_size = 32
     refusal: str | None = None
 
     def __init__(self, model: Any, name: str) -> None:

@@ -16,13 +16,14 @@ from blockdraft.engine.request import Job, Request
 from blockdraft.text.loops import is_loop
 from blockdraft.training.data.corpus import Example
 
-_CONCURRENCY = 32  # Enough rows for a pass to be bound by arithmetic rather than by memory.
+_CACHED_TOKENS = 640  # About what an answer reserves, with its prompt.
 _LOOP_CHECK_INTERVAL = 16
 
 
 def concurrency_of(target: LoadedTarget) -> int:
-    """Where company makes no answer cheaper, it would only leave many unfinished at the end."""
-    return _CONCURRENCY if target.batches else 1
+    """As many answers as gain from company, if half of the free memory holds their caches."""
+    room = target.available_memory() // 2 // max(1, target.cache_bytes(_CACHED_TOKENS))
+    return max(1, min(target.batch_size, room))
 
 
 def answer(
