@@ -3,6 +3,7 @@
 import gc
 import weakref
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import peft
@@ -10,6 +11,7 @@ import pytest
 import tiny
 import torch
 from backends.test_torch_backend import check_overflow
+from drafters.test_relay import relay_config
 from oracles import EagerTreeProposer, oracle_for
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,11 +19,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 from variants import VARIANTS, made_from
 
 from benchmarks.speed import gpu
-from blockdraft.backends.pytorch.dense.drafter import graphed
+from blockdraft.backends.pytorch.dense.drafter import load_drafter
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.step import product_for
 from blockdraft.backends.pytorch.dense.target import DenseTarget
-from blockdraft.backends.pytorch.drafter import TorchDrafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
@@ -181,25 +182,29 @@ def test_the_graphs_choose_and_commit_as_the_host_does(limits, monkeypatch):
     assert tiny.run(replayed, EagerTreeProposer(oracle), request).tokens == expected.tokens
 
 
-@pytest.mark.parametrize("second", [False, True])
-def test_the_drafters_graph_guesses_as_the_drafter_does(second, tmp_path):
+@pytest.mark.parametrize("arch", ["dflash", "dflash2", "relay"])
+def test_the_drafters_graphs_guess_as_the_drafter_does(arch, tmp_path):
     """Past its window, with few and many new rows, and as two sequences take turns."""
     window = {"use_sliding_window": True, "sliding_window": 20, "layer_types": SLIDING}
-    tiny.save_random_drafter(tmp_path, tiny.drafter_config(second, **window))
-    (target := DenseTarget(tiny.model(), "tiny")).recorder = tape = Tape()
-    direct = TorchDrafter(DrafterCheckpoint(tmp_path), target)
-    contexts = {x: [x.new_context(), x.new_context()] for x in (direct, graphed(direct, target))}
+    configure = relay_config if arch == "relay" else partial(tiny.drafter_config, arch == "dflash2")
+    checkpoint = DrafterCheckpoint(tiny.save_random_drafter(tmp_path, configure(**window)))
+    direct = load_drafter(checkpoint, target := DenseTarget(tiny.model(), "tiny"))
+    target.recorder = tape = Tape()
+    drafters = direct, load_drafter(checkpoint, target)
+    contexts = {x: [x.new_context(), x.new_context()] for x in drafters}
     turns = [([0], 7), ([0], 3), ([0], 16), ([0], 0), ([0], 30), ([0], 1), ([1], 2), ([1], 5)]
-    for token, (chosen, rows) in enumerate([*turns, ([0, 1], 4), ([0], 1), ([0], 2)]):
-        features = torch.randn(rows, 2 * tiny.SHAPE["hidden_size"])
+    for seed, (chosen, rows) in enumerate([*turns, ([0, 1], 4), ([0], 1), ([1], 0), ([0], 2)]):
+        features, text = torch.randn(rows, 2 * tiny.SHAPE["hidden_size"]), tiny.tokens(40, seed)
+        paths = [[text[-1], *guesses] for guesses in ([], [1, 2], [3], [1, 4], [1, 2, 5])]
         results = []
         for drafter, own in contexts.items():
             for index in chosen * bool(rows):
                 drafter.extend(own[index], [features])
-            drafts = drafter.draft([own[index] for index in chosen], [[token]] * len(chosen))
-            results.append([x.candidates([token] * n) for x in drafts for n in (1, x.depth)])
-        np.testing.assert_allclose(*results, atol=1e-4)
-    assert (tape.recorded, tape.replayed) == (1, 6)
+            drafts = drafter.draft([own[index] for index in chosen], [text] * len(chosen))
+            results.append([x.candidates(path) for path in paths * 2 for x in drafts])
+        np.testing.assert_allclose(*map(np.hstack, results), atol=1e-4)
+    # A relay reads 4 times, runs 11 blocks, and steps to 6 nodes in each of 13 drafts.
+    assert (tape.recorded, tape.replayed) == ((4, 4 + 11 + 6 * 13) if arch == "relay" else (1, 5))
 
 
 def test_jobs_join_and_leave_the_one_that_the_graphs_serve():
@@ -323,11 +328,13 @@ def test_the_gpu_benchmarks_checks_pass_on_the_stand_in(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_all_layers_and_sizes_of_tree_share_three_compiled_parts(name):
+def test_three_parts_compile_at_the_start_and_serve_all_layers_trees_and_lengths(name):
     torch.compiler.reset()
     made, counter = small(name), CompileCounter()
     eager, compiled = DenseTarget(made, name), DenseTarget(made, name, compiler=counter)
-    for text in (tiny.tokens(40), tiny.tokens(30, 1)):
-        ours, theirs = drafted_rows(compiled, text, 20), plain_rows(eager, text, 20)
+    assert counter.frame_count == 3
+    for text in (tiny.tokens(40), tiny.tokens(270, 1), tiny.tokens(520, 2)):
+        start = len(text) - 20
+        ours, theirs = drafted_rows(compiled, text, start), plain_rows(eager, text, start)
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert counter.frame_count == 3

@@ -148,12 +148,9 @@ class Model:
         if isinstance(target, NativeTarget):
             expected = () if checkpoint.ranking else character_tokens(self.tokenizer)
             return NativeDrafter(checkpoint, target, paper=paper, expected=expected)
-        from blockdraft.backends.pytorch.dense.drafter import graphed
-        from blockdraft.backends.pytorch.drafter import TorchDrafter, TorchRelay
+        from blockdraft.backends.pytorch.dense.drafter import load_drafter
 
-        if is_relay:
-            return TorchRelay(checkpoint, target, paper=paper)
-        return graphed(TorchDrafter(checkpoint, target, paper=paper), target)
+        return load_drafter(checkpoint, target, paper=paper)
 
 
 def _choose_runner(source: Source, placement: Placement) -> Callable[[], LoadedTarget]:

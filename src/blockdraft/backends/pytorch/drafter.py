@@ -154,13 +154,22 @@ class TorchRelay(RelayDrafter[Memory]):
 
     @torch.no_grad()
     def _step(self, slot: Tensor, token: int, previous: Tensor | None) -> Scored:
-        if previous is not None:
-            slot = self._relay(slot, self._embed([token])[0], previous)
-        normed = self._model.norm(slot)
-        logits, places = (self._head @ normed).topk(self._top_k)
-        parts = [places, logits, self._relay.head_proj @ normed]
-        row = to_numpy(torch.cat([part.float() for part in parts]))
-        return Scored(slot, *_split(row, self._top_k))
+        if previous is None:
+            return self._fetch(slot, self._scored(slot))
+        return self._fetch(*self._relayed(slot, torch.tensor([token]), previous))
 
-    def _embed(self, tokens: Sequence[int] | Ints) -> Tensor:
+    def _relayed(self, slot: Tensor, token: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        state = self._relay(slot, self._embed(token)[0], previous)
+        return state, self._scored(state)
+
+    def _scored(self, state: Tensor) -> Tensor:
+        """All that the host needs, for one transfer."""
+        normed = self._model.norm(state)
+        logits, places = (self._head @ normed).topk(self._top_k)
+        return torch.cat([x.float() for x in (places, logits, self._relay.head_proj @ normed)])
+
+    def _fetch(self, state: Tensor, scores: Tensor) -> Scored:
+        return Scored(state, *_split(to_numpy(scores).copy(), self._top_k))
+
+    def _embed(self, tokens: Ints | Tensor) -> Tensor:
         return self._relay.embed(self._embedding[upload(tokens, self._device)].to(self._head))

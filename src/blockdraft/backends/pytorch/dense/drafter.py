@@ -1,26 +1,27 @@
-"""A lone sequence's drafting, from new features to the shortlists, as one CUDA graph."""
+"""A lone sequence's drafting as CUDA graphs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from blockdraft.arrays import Ints
 from blockdraft.backends.pytorch.dense.graphs import Graph, Recorder
+from blockdraft.backends.pytorch.dense.ring import ROWS, Ring
 from blockdraft.backends.pytorch.dense.target import DenseTarget
-from blockdraft.backends.pytorch.drafter import Memory, TorchDrafter
-from blockdraft.backends.pytorch.model import Context
+from blockdraft.backends.pytorch.drafter import Memory, TorchDrafter, TorchRelay
 from blockdraft.backends.pytorch.target import TorchTarget
+from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.drafters.relay import RelayContext, Scored
 from blockdraft.drafters.selector import BlockDraft
-from blockdraft.engine.protocols import Tokens
+from blockdraft.engine.protocols import Drafter, Tokens
 from blockdraft.errors import first_line
 
 logger = logging.getLogger(__name__)
-
-_ROWS = 16  # Of new features. More take the drafter's usual path.
-_NOWHERE = 2**40  # The position of an empty slot: later than any block, so none sees it.
 
 
 @dataclass
@@ -29,23 +30,16 @@ class _Queued(Memory):
 
 
 class GraphedDrafter:
-    """The graph reads one ring of keys and values, which the lone sequence moves into.
-
-    A position lies in slot `position % window`. The padding goes to one more slot.
-    """
+    """One graph leads from new features to the shortlists."""
 
     def __init__(self, drafter: TorchDrafter, recorder: Recorder, max_positions: int) -> None:
-        self.taps, self.window = drafter.taps, drafter.window
         assert drafter.window
-        self._drafter, self._model, self._window = drafter, drafter.model, drafter.window
+        self.taps, self.window = drafter.taps, drafter.window
+        self._drafter, self._model = drafter, drafter.model
         self.embedding_scale = drafter.embedding_scale
-        config, weight = self._model.config, self._model.fc.weight
-        heads = config.decoder.layers, 2, config.decoder.kv_heads
-        self._ring = weight.new_zeros(*heads, self._window + 1, config.decoder.head_dim)
-        self._seen = weight.new_full((self._window + 1,), _NOWHERE, dtype=torch.int64)
-        self._angles = self._model.angles(torch.arange(max_positions + _ROWS + config.block_size))
-        self._resident: _Queued | None = None
-        features, numbers = weight.new_zeros(_ROWS, weight.shape[1]), self._seen.new_zeros(4)
+        self._ring, weight = Ring(self._model, drafter.window, max_positions), self._model.fc.weight
+        features = weight.new_zeros(ROWS, weight.shape[1])
+        numbers = weight.new_zeros(4, dtype=torch.int64)
         self._graph = Graph(recorder, self._run, features, numbers, weight.new_ones(1))
         self._no_features = features[:0]
 
@@ -61,65 +55,112 @@ class GraphedDrafter:
     ) -> list[BlockDraft]:
         first, *others = contexts
         rows = sum(map(len, first.unread))
-        if not others and first is self._resident and rows <= min(_ROWS, self._window):
+        if not others and self._ring.can_write(first, rows):
             numbers = torch.tensor(
                 [first.length, rows, texts[0][-1], self._model.config.mask_token]
             )
-            scale = torch.tensor([self.embedding_scale], dtype=self._ring.dtype)
+            scale = torch.tensor([self.embedding_scale], dtype=self._no_features.dtype)
             shortlists = self._graph(torch.cat([self._no_features, *first.unread]), numbers, scale)
             first.length, first.unread = first.length + rows, []
             return self._drafter.read(shortlists)
 
-        self._move_out()
+        self._ring.move_out()
         for context in filter(lambda context: context.unread, contexts):
             self._drafter.extend(context, context.unread)
             context.unread = []
         if not others:
-            self._move_in(first)
+            self._ring.move_in(first)
         self._drafter.embedding_scale = self.embedding_scale
         return self._drafter.draft(contexts, texts, depth)
 
     def _run(self, features: Tensor, numbers: Tensor, scale: Tensor) -> Tensor:
         model, (start, rows, tokens) = self._model, numbers.split([1, 1, 2])
-        is_new = (offsets := torch.arange(_ROWS, device=numbers.device)) < rows
-        slots = ((start + offsets) % self._window).masked_fill(~is_new, self._window)
-        self._seen.index_copy_(0, slots, (start + offsets).masked_fill(~is_new, _NOWHERE))
-        fused = model.fuse(features.masked_fill(~is_new[:, None], 0))
-        for ring, layer in zip(self._ring, model.blocks, strict=True):
-            new = layer.self_attn.keys_and_values(fused, self._angles[start + offsets])
-            ring.index_copy_(2, slots, torch.stack(new))
-
-        size = model.config.block_size
-        positions = start + rows + torch.arange(size, device=numbers.device)[None]
+        self._ring.write(model.fuse(features), start, rows)
         anchor, mask = self._drafter.embed(tokens) * scale
-        contexts = [(Context(*ring), self._seen) for ring in self._ring]
-        x = model.run_at(
-            contexts, model.masked(anchor[None], mask), positions, self._angles[positions]
-        )
+        x = self._ring.run_layers(model.masked(anchor[None], mask), start + rows)
         return self._drafter.shortlists(model.for_head(x))
 
-    def _positions(self, context: Memory) -> Tensor:
-        first = max(0, context.length - self._window)
-        return torch.arange(first, context.length, device=self._ring.device)
 
-    def _move_in(self, context: _Queued) -> None:
-        positions, self._resident = self._positions(context), context
-        self._ring.zero_()
-        self._seen.fill_(_NOWHERE).index_copy_(0, slots := positions % self._window, positions)
-        for ring, layer in zip(self._ring, context.layers, strict=True):
-            ring.index_copy_(2, slots, torch.stack(layer)[:, :, -len(slots) :])
+class GraphedRelay(TorchRelay):
+    """A graph each reads new features, runs the block, and takes a step of the relay.
 
-    def _move_out(self) -> None:
-        if context := self._resident:
-            slots, self._resident = self._positions(context) % self._window, None
-            context.layers = [Context(*ring) for ring in self._ring.index_select(3, slots)]
+    What a later graph needs is cloned, since that graph's replay may overwrite it.
+    """
+
+    def __init__(
+        self, checkpoint: DrafterCheckpoint, target: DenseTarget, *, paper: bool = False
+    ) -> None:
+        super().__init__(checkpoint, target, paper=paper)
+        assert self.window and target.recorder
+        self._ring = Ring(self._model, self.window, target.max_positions)
+        recorder, (width, wide) = target.recorder, self._model.fc.weight.shape
+        floats = self._head.new_zeros
+
+        def integers(count: int) -> Tensor:
+            return floats(count, dtype=torch.int64)
+
+        self._reading = Graph(
+            recorder, self._read_into_ring, floats(ROWS, wide), integers(ROWS), integers(2)
+        )
+        self._block = Graph(recorder, self._block_on_ring, floats(width), integers(1))
+        self._first_step = Graph(recorder, self._scored, floats(width))
+        self._later_step = Graph(recorder, self._relayed, floats(width), integers(1), floats(width))
+
+    def _read(self, cache: Memory, chunks: Sequence[Tensor], following: Ints) -> Tensor:
+        if not self._ring.can_write(cache, len(following)):
+            self._ring.move_out()
+            return super()._read(cache, chunks, following)
+        numbers = torch.tensor([cache.length, len(following)])
+        cache.length += len(following)
+        fused = self._reading(torch.cat(list(chunks)), torch.from_numpy(following), numbers)
+        return fused[len(following) - 1].clone()
+
+    def _blocks(self, contexts: Sequence[RelayContext[Memory]]) -> list[tuple[Tensor, ...]]:
+        first, *others = contexts
+        if others:
+            self._ring.move_out()
+            return super()._blocks(contexts)
+        self._ring.move_in(first.cache)
+        return [self._block(first.newest, torch.tensor([first.cache.length])).clone().unbind()]
+
+    def _step(self, slot: Tensor, token: int, previous: Tensor | None) -> Scored:
+        if previous is None:
+            return self._fetch(slot, self._first_step(slot))
+        state, scores = self._later_step(slot, torch.tensor([token]), previous)
+        return self._fetch(state.clone(), scores)
+
+    def _read_into_ring(self, features: Tensor, following: Tensor, numbers: Tensor) -> Tensor:
+        fused = self._model.fuse(features, self._embed(following))
+        self._ring.write(fused, numbers[:1], numbers[1:])
+        return fused
+
+    def _block_on_ring(self, newest: Tensor, start: Tensor) -> Tensor:
+        return self._ring.run_layers(self._relay.block(newest[None]), start)[0]
+
+
+def load_drafter(
+    checkpoint: DrafterCheckpoint, target: TorchTarget[Any], *, paper: bool = False
+) -> Drafter[Any]:
+    """With graphs, if the target has them and a window gives the context a fixed size."""
+    if checkpoint.config.arch != "relay":
+        return graphed(TorchDrafter(checkpoint, target, paper=paper), target)
+    has_window = all(checkpoint.config.windows(paper=paper))
+    if isinstance(target, DenseTarget) and target.recorder and has_window:
+        with _if_it_records():
+            return GraphedRelay(checkpoint, target, paper=paper)
+    return TorchRelay(checkpoint, target, paper=paper)
 
 
 def graphed(drafter: TorchDrafter, target: TorchTarget[Any]) -> TorchDrafter | GraphedDrafter:
-    """If its target replays as graphs, and a window gives its context a fixed size."""
     if isinstance(target, DenseTarget) and target.recorder and drafter.window:
-        try:
+        with _if_it_records():
             return GraphedDrafter(drafter, target.recorder, target.max_positions)
-        except RuntimeError as error:
-            logger.warning("drafting without a CUDA graph, more slowly: %s", first_line(error))
     return drafter
+
+
+@contextmanager
+def _if_it_records() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        logger.warning("drafting without a CUDA graph, more slowly: %s", first_line(error))

@@ -51,6 +51,7 @@ class Graph(Generic[T]):
         self._inputs = inputs
         self._replay = recorder.record(lambda: function(*inputs))
 
+    @torch.no_grad()
     def __call__(self, *arguments: Tensor) -> T:
         """An argument may be short of rows. The other rows keep whatever they held."""
         for own, given in zip(self._inputs, arguments, strict=True):

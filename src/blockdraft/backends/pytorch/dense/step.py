@@ -24,7 +24,7 @@ from blockdraft.backends.pytorch.dense.layers import Layers, features_of
 from blockdraft.engine.tree import Tree
 
 WINDOW = 64  # No tree may be deeper.
-_RECOMPILATIONS = 128  # One for each bucket, and each size of cache.
+_RECOMPILATIONS = 128  # Every model and kind of layer in a process counts towards it.
 
 Result = tuple[Tensor, list[Tensor]]  # Logits, and each layer's output.
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -32,15 +32,16 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 class FixedStep:
     def __init__(self, model: Any, device: torch.device, compiler: Any = None) -> None:
-        def compiled(part: Any) -> Any:
+        def compiled(part: Any, dynamic: bool = False) -> Any:
             if not compiler:
                 return part
-            made = torch.compile(part, fullgraph=True, dynamic=False, backend=compiler)
+            made = torch.compile(part, fullgraph=True, dynamic=dynamic, backend=compiler)
             return torch._dynamo.config.patch(recompile_limit=_RECOMPILATIONS)(made)
 
         self.rows = 4 if device.type == "cpu" else 16  # About as many as cost no more than one.
         self._head = model.get_output_embeddings()
-        self._layers, self._attend = Layers(model.model, compiled), compiled(_attend)
+        self._layers = Layers(model.model, compiled)
+        self._weigh = compiled(_weigh, dynamic=True)  # Once for all buckets.
         self._product = product_for(device, model.dtype)
         # For each row: its token, its position, its slot, and the slots of its window.
         self._inputs = torch.zeros(self.rows, 3 + WINDOW, dtype=torch.int64, device=device)
@@ -92,11 +93,24 @@ class FixedStep:
         def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
             cache[layer].index_copy_(2, slots, kv)
             far, near = cache[layer, :, :, :span], cache[layer][:, :, window]
-            mixed: Tensor = self._attend(q, far, near, hidden, self._product)
-            return mixed
+            return self._attend(q, far, near, hidden)
 
         outputs = self._layers(tokens, positions, attend)
         return self._head(outputs[-1]), outputs
+
+    def _attend(self, q: Tensor, far: Tensor, near: Tensor, hidden: Tensor) -> Tensor:
+        """K key-value heads with G query heads each, R rows, S slots, W in a window, D in a head.
+
+        `q` is [K * G, R, D], `far` [2, K, S, D], `near` [2, K, R, W, D] and `hidden` [R, S + W].
+        """
+        (_, heads, rows, _, dim), product = near.shape, self._product
+        q = q.unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [K, R, G, D]
+        on_far = product(q.flatten(1, 2), far[0].mT).view(*q.shape[:3], -1)
+        on_near = product(q.flatten(0, 1), near[0].flatten(0, 1).mT).view(*q.shape[:3], -1)
+        weights = self._weigh(on_far, on_near, hidden, dim**-0.5, q.dtype)
+        mixed = product(weights[..., :-WINDOW].flatten(1, 2), far[1]).view(q.shape)
+        mixed += product(weights[..., -WINDOW:].flatten(0, 1), near[1].flatten(0, 1)).view(q.shape)
+        return mixed.to(q.dtype).transpose(0, 1).reshape(rows, -1)
 
 
 def _nodes(tree: Tree, start: int) -> Ints:
@@ -108,20 +122,9 @@ def _nodes(tree: Tree, start: int) -> Ints:
     return np.column_stack([*own, [windows[node] for node in range(len(tree))]])
 
 
-def _attend(q: Tensor, far: Tensor, near: Tensor, hidden: Tensor, product: Product) -> Tensor:
-    """K key-value heads with G query heads each, R rows, S slots, W in a window, D in a head.
-
-    `q` is [K * G, R, D], `far` [2, K, S, D], `near` [2, K, R, W, D] and `hidden` [R, S + W].
-    """
-    _, heads, rows, _, dim = near.shape
-    q = q.unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [K, R, G, D]
-    on_far = product(q.flatten(1, 2), far[0].mT).view(*q.shape[:3], -1)
-    on_near = product(q.flatten(0, 1), near[0].flatten(0, 1).mT).view(*q.shape[:3], -1)
-    scores = torch.cat([on_far, on_near], dim=-1) * dim**-0.5
-    weights = scores.masked_fill(hidden[:, None], -torch.inf).softmax(dim=-1).to(q.dtype)
-    mixed = product(weights[..., :-WINDOW].flatten(1, 2), far[1]).view(q.shape)
-    mixed += product(weights[..., -WINDOW:].flatten(0, 1), near[1].flatten(0, 1)).view(q.shape)
-    return mixed.to(q.dtype).transpose(0, 1).reshape(rows, -1)
+def _weigh(far: Tensor, near: Tensor, hidden: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    scores = torch.cat([far, near], dim=-1) * scale
+    return scores.masked_fill(hidden[:, None], -torch.inf).softmax(dim=-1).to(dtype)
 
 
 def product_for(device: torch.device, dtype: torch.dtype) -> Product:
