@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks import tables
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
+from blockdraft.backends.native.precision import QUANTIZATIONS
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
 from blockdraft.system import default_threads
@@ -69,7 +70,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="+")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantize", nargs="*", default=["int8", "int4"])
+    parser.add_argument("--quantize", nargs="*", default=QUANTIZATIONS)
     parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="quantised files")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
     parser.add_argument("--sixteen-bit", type=Path, help="the model as an F16 or BF16 GGUF")

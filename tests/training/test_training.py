@@ -265,6 +265,12 @@ def test_a_model_that_cannot_batch_finishes_one_answer_before_it_starts_another(
     assert len(list(requests)) == 29
 
 
+@pytest.mark.parametrize(("caches", "expected"), [(0, 1), (13, 6), (1000, 32)])
+def test_answers_leave_half_of_the_free_memory(target, caches, expected, monkeypatch):
+    monkeypatch.setattr(target, "available_memory", lambda: caches * target.cache_bytes(640))
+    assert concurrency_of(target) == expected
+
+
 def test_non_finite_steps_are_skipped_and_then_stop_the_run(train, monkeypatch, tmp_path):
     losses, calls = Student.loss, iter(range(10**6))
     monkeypatch.setattr(
