@@ -16,6 +16,7 @@ LARGE, SMALL = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2"
 RIVAL = "--llama-cpp {binaries}"
 DRAFTING = "speed.drafting {prompts} --max-tokens 192 --also lookup --model"
 BRIEFLY = "speed.drafting {prompts} --max-tokens 128 --limit 1 --model {Q4_K_M}"
+SHORT = "--prompt-tokens 16 512"
 SECTIONS = {
     "drafting": [f"{DRAFTING} {{Q4_K_M}} --limit {{limit}} --no-thinking {RIVAL}"],
     "conditions": [f"{BRIEFLY} --thinking", f"{BRIEFLY} --no-thinking --temperature 0.6"],
@@ -26,7 +27,8 @@ SECTIONS = {
     "plain": [
         f"rivals.decoding {{Q4_K_M}} {RIVAL}",
         f"rivals.decoding {{Q4_0}} {RIVAL}",
-        f"rivals.decoding {{Q8_0}} {RIVAL} --model {LARGE} --quantize int8 --prompt-tokens 16",
+        f"rivals.decoding {{Q8_0}} {RIVAL} --model {LARGE} --quantize int8 {SHORT}",
+        f"rivals.decoding {{Q8_0}} {RIVAL} --model {LARGE} --quantize w8a8 {SHORT}",
     ],
     "rows": ["speed.roofline {Q4_0} {Q4_K_M} --balance"],
     "launch": [
@@ -41,6 +43,7 @@ SECTIONS = {
     "agent": ["speed.agent {Q4_K_M} --llama-server {binaries}/llama-server"],
     "serving": ["speed.server {prompts} --only load turn --tokens 64", "speed.batch {chat}"],
     "families": [f"speed.families {RIVAL}", "speed.published", "speed.useless"],
+    "training": ["speed.training"],
     "cheapening": ["tuning.cheapening {prompts}"],
 }
 

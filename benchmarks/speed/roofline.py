@@ -37,8 +37,8 @@ def fastest(work, repeats=5):
     return min(times)
 
 
-def peak_bytes():
-    """Every thread scans a gigabyte of its own."""
+def scanned_bytes():
+    """In a second, as every thread scans a gigabyte of its own. Prefetching can beat it."""
     arrays = [np.ones(1 << 28, np.float32) for _ in range(default_threads())]
     with ThreadPoolExecutor(len(arrays)) as pool:
         return sum(x.nbytes for x in arrays) / fastest(lambda: list(pool.map(np.max, arrays)))
@@ -78,20 +78,21 @@ def main():
     parser.add_argument("--balance", action="store_true", help="also share out each phase")
     options = parser.parse_args()
     kernels = {each.name: each for each in supported_kernels()}[options.kernels]
-    tables.header("Model", "One row", "Share of memory bandwidth", *(f"{x} rows" for x in ROWS[1:]))
+    costs = (f"{x} tokens" for x in ROWS[1:])
+    tables.header("Model", "One token", "It reads, GB/s", "NumPy reads, GB/s", *costs)
     for name in options.models:
         checkpoint = Source(name).checkpoint()
         precision = Precision.choose(checkpoint, options.quantize)
         target = NativeTarget(checkpoint, Runtime(kernels=kernels), precision)
-        before = peak_bytes()
+        before = scanned_bytes()
         seconds = pass_seconds(target, CONTEXT, ROWS, repeats=11)
-        bandwidth = max(before, peak_bytes())
+        bandwidth = max(before, scanned_bytes())
         size = precision.packed_bytes(checkpoint, target.runtime)
         read = (size + target.cache_bytes(CONTEXT)) / seconds[1]
         tables.row(
             f"{Path(name).name}, {size / 1e6:.0f} MB",
             f"{seconds[1] * 1000:.1f} ms",
-            f"{read / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s",
+            *(f"{x / 1e9:.0f}" for x in (read, bandwidth)),
             *(f"{seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:]),
         )
     if options.balance:
