@@ -19,11 +19,11 @@ import torch
 import transformers
 from torch.utils.benchmark import Timer
 
-from benchmarks.speed.shapes import QWEN3_8B, draft_seconds, save_paper_drafter
-from blockdraft.backends.pytorch.dense.drafter import graphed
+from benchmarks.speed.shapes import QWEN3_8B, draft_seconds, save_paper_drafter, save_relay_drafter
+from blockdraft.backends.pytorch.dense.drafter import GraphedRelay, graphed
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
-from blockdraft.backends.pytorch.drafter import TorchDrafter
+from blockdraft.backends.pytorch.drafter import TorchDrafter, TorchRelay
 from blockdraft.backends.pytorch.loading import checked_device
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
@@ -94,9 +94,15 @@ def guessed_logits(target, drafter):
     context, logits = drafter.new_context(), []
     for token, chunk in enumerate(features.split(9)):
         drafter.extend(context, [chunk])
-        (draft,) = drafter.draft([context], [[token]])
+        (draft,) = drafter.draft([context], [[token] * 9])
         logits += [draft.candidates([token] * depth)[1] for depth in (1, draft.depth)]
     return np.array(logits)
+
+
+def relays(target):
+    with tempfile.TemporaryDirectory() as folder:
+        save_relay_drafter(Path(folder), target.identity)
+        return [kind(DrafterCheckpoint(folder), target) for kind in (GraphedRelay, TorchRelay)]
 
 
 def check_tokens(shape, device):
@@ -116,6 +122,8 @@ def check_tokens(shape, device):
     if target.recorder:
         guesses = (guessed_logits(target, x) for x in (drafter, eager_drafter))
         yield "the drafter's graph guesses as the drafter does", np.allclose(*guesses, atol=1e-2)
+        guesses = (guessed_logits(target, x) for x in relays(target))
+        yield "a relay's graphs guess as the relay does", np.allclose(*guesses, atol=1e-2)
         graphed(eager_drafter, target)
         torch.cuda.empty_cache()
         yield "the graphs outlive a dropped drafter", decode(target, None, greedy)[0] == expected

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from blockdraft.drafters.config import DrafterConfig
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.tree import Tree
 from blockdraft.formats.fields import Fields
+from blockdraft.training.design import drafter_config
+from blockdraft.training.recipe import Recipe
 
 _QWEN3 = {
     "model_type": "qwen3",
@@ -24,6 +27,7 @@ _QWEN3 = {
 }
 QWEN3_4B = _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 QWEN3_8B = _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12_288}
+RELAY = Recipe(arch="relay", taps=4, width=512, layers=1, block_size=5)
 
 
 def random_tensors(shapes):
@@ -49,6 +53,12 @@ def save_paper_drafter(folder, target, changes=()):
         "dflash_config": {"mask_token_id": 1},
     }
     config |= dict(changes)
+    shapes = DrafterConfig.read(Fields(config, "the benchmark")).shapes()
+    save_drafter(folder, config, random_tensors(shapes), {})
+
+
+def save_relay_drafter(folder, identity):
+    config = drafter_config(replace(RELAY, width=min(512, identity.hidden_size)), identity, 1)
     shapes = DrafterConfig.read(Fields(config, "the benchmark")).shapes()
     save_drafter(folder, config, random_tensors(shapes), {})
 

@@ -6,17 +6,15 @@ python -m benchmarks.speed.training
 from statistics import median
 
 from benchmarks import tables
-from benchmarks.speed.shapes import random_tensors
+from benchmarks.speed.shapes import RELAY, random_tensors
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.formats.fields import Fields
 from blockdraft.models.identity import Identity
 from blockdraft.system import default_threads
 from blockdraft.training import planning, trial
 from blockdraft.training.design import drafter_config
-from blockdraft.training.recipe import Recipe
 
 HIDDEN_SIZES = {"SmolLM3-3B": 2048, "An 8B with hidden size 4,096": 4096}
-RECIPE = Recipe(arch="relay", taps=4, width=512, layers=1, block_size=5)
 
 
 class RandomTables:
@@ -34,9 +32,9 @@ def main():
     tables.header("Model", "Drafter's parameters", "Training on 1M anchors")
     for name, hidden_size in HIDDEN_SIZES.items():
         target = RandomTables(hidden_size)
-        config = DrafterConfig.read(Fields(drafter_config(RECIPE, target.identity, 0), name))
+        config = DrafterConfig.read(Fields(drafter_config(RELAY, target.identity, 0), name))
         rate = median(
-            trial.anchors_per_second(target, config, RECIPE, default_threads(), 1) for _ in range(3)
+            trial.anchors_per_second(target, config, RELAY, default_threads(), 1) for _ in range(3)
         )
         tables.row(name, f"{planning._parameters(config) / 1e6:.1f}M", f"{1e6 / rate / 60:.0f} min")
 

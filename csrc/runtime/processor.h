@@ -12,11 +12,24 @@
 
 namespace blockdraft {
 
+#if defined(__x86_64__)
+// Not every compiler that can build for the newer features can ask for them by name.
+inline auto features(unsigned subleaf) {
+  struct {
+    unsigned eax, ebx, ecx, edx;
+  } bits{};
+  __get_cpuid_count(7, subleaf, &bits.eax, &bits.ebx, &bits.ecx, &bits.edx);
+  return bits;
+}
+#endif
+
 // Fastest first.
 inline std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
 #if defined(BLOCKDRAFT_HAS_AMX)
-  if (__builtin_cpu_supports("avx512vnni") && enable_amx()) supported.push_back(&kAmxKernels);
+  if (__builtin_cpu_supports("avx512vnni") && features(0).edx >> 25 & 1 && enable_amx()) {
+    supported.push_back(&kAmxKernels);
+  }
 #endif
 #if defined(BLOCKDRAFT_HAS_AVX512)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
@@ -27,9 +40,7 @@ inline std::vector<const Kernels*> supported_kernels() {
   if (__builtin_cpu_supports("avx512bw")) supported.push_back(&kAvx512BwKernels);
 #endif
 #if defined(BLOCKDRAFT_HAS_AVXVNNI)
-  unsigned features, unused;  // Not every compiler that can build for it can ask by name.
-  if (__builtin_cpu_supports("avx2") &&
-      __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1) {
+  if (__builtin_cpu_supports("avx2") && features(1).eax >> 4 & 1) {
     supported.push_back(&kAvxVnniKernels);
   }
 #endif

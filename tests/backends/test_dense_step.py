@@ -324,7 +324,7 @@ def test_the_gpu_benchmarks_checks_pass_on_the_stand_in(monkeypatch):
     monkeypatch.setattr(gpu, "served", served)
     shape = gpu.QWEN3_8B | gpu.TINY | {"head_dim": 8, "max_position_embeddings": 256}
     checks = dict(gpu.check_tokens(shape, "cpu"))
-    assert len(checks) == 5 and all(checks.values()), checks
+    assert len(checks) == 6 and all(checks.values()), checks
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])

@@ -120,8 +120,10 @@ class TorchTarget(ABC, Generic[CacheT]):
         return choose(logits, sampling, positions)
 
     def available_memory(self) -> int:
-        on_cuda = self.device.type == "cuda"
-        return torch.cuda.mem_get_info(self.device)[0] if on_cuda else available_memory()
+        if self.device.type != "cuda":
+            return available_memory()
+        torch.cuda.empty_cache()  # What PyTorch keeps for reuse would count as taken.
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def embedding_rows(self, tokens: Ints) -> Array:
         return to_numpy(self.embedding[upload(tokens, self.device)])

@@ -33,8 +33,8 @@ class GraphedDrafter:
     """One graph leads from new features to the shortlists."""
 
     def __init__(self, drafter: TorchDrafter, recorder: Recorder, max_positions: int) -> None:
-        assert drafter.window
         self.taps, self.window = drafter.taps, drafter.window
+        assert drafter.window
         self._drafter, self._model = drafter, drafter.model
         self.embedding_scale = drafter.embedding_scale
         self._ring, weight = Ring(self._model, drafter.window, max_positions), self._model.fc.weight

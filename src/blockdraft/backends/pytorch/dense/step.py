@@ -25,6 +25,7 @@ from blockdraft.engine.tree import Tree
 
 WINDOW = 64  # No tree may be deeper.
 _RECOMPILATIONS = 128  # Every model and kind of layer in a process counts towards it.
+_LONG_SPAN = 4096  # From here on, the compiler sums in another way on a CPU.
 
 Result = tuple[Tensor, list[Tensor]]  # Logits, and each layer's output.
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -43,10 +44,18 @@ class FixedStep:
         self._layers = Layers(model.model, compiled)
         self._weigh = compiled(_weigh, dynamic=True)  # Once for all buckets.
         self._product = product_for(device, model.dtype)
+        self._scale = torch.tensor(model.model.layers[0].self_attn.head_dim ** -0.5, device=device)
         # For each row: its token, its position, its slot, and the slots of its window.
         self._inputs = torch.zeros(self.rows, 3 + WINDOW, dtype=torch.int64, device=device)
         self._home: Home | None = None
         self._graphs: dict[int, Callable[[], Result]] = {}
+
+    @torch.no_grad()
+    def warm_up(self, data: Tensor) -> None:
+        """Compile all that a cache like `data` can need."""
+        layers, _, heads, _, dim = data.shape
+        for span in (SMALLEST_BUCKET, _LONG_SPAN):
+            self._run(data.new_zeros(2, heads, span, dim).expand(layers, -1, -1, -1, -1), span)
 
     @torch.no_grad()
     def record(self, recorder: Recorder, data: Tensor) -> None:
@@ -103,11 +112,11 @@ class FixedStep:
 
         `q` is [K * G, R, D], `far` [2, K, S, D], `near` [2, K, R, W, D] and `hidden` [R, S + W].
         """
-        (_, heads, rows, _, dim), product = near.shape, self._product
+        (heads, rows), product = near.shape[1:3], self._product
         q = q.unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # [K, R, G, D]
         on_far = product(q.flatten(1, 2), far[0].mT).view(*q.shape[:3], -1)
         on_near = product(q.flatten(0, 1), near[0].flatten(0, 1).mT).view(*q.shape[:3], -1)
-        weights = self._weigh(on_far, on_near, hidden, dim**-0.5, q.dtype)
+        weights = self._weigh(on_far, on_near, hidden, self._scale, q.dtype)
         mixed = product(weights[..., :-WINDOW].flatten(1, 2), far[1]).view(q.shape)
         mixed += product(weights[..., -WINDOW:].flatten(0, 1), near[1].flatten(0, 1)).view(q.shape)
         return mixed.to(q.dtype).transpose(0, 1).reshape(rows, -1)
@@ -122,7 +131,7 @@ def _nodes(tree: Tree, start: int) -> Ints:
     return np.column_stack([*own, [windows[node] for node in range(len(tree))]])
 
 
-def _weigh(far: Tensor, near: Tensor, hidden: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+def _weigh(far: Tensor, near: Tensor, hidden: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     scores = torch.cat([far, near], dim=-1) * scale
     return scores.masked_fill(hidden[:, None], -torch.inf).softmax(dim=-1).to(dtype)
 

@@ -20,7 +20,6 @@ from blockdraft.backends.pytorch.target import TorchTarget, visibility
 from blockdraft.backends.pytorch.tensors import upload
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.sampling import Sampling
-from blockdraft.engine.tree import Tree
 from blockdraft.errors import first_line
 
 logger = logging.getLogger(__name__)
@@ -51,8 +50,8 @@ class DenseTarget(TorchTarget[DenseCache]):
         self._choosers: dict[tuple[Method, int], Graph[Tensor]] = {}
         self.recorder: Recorder | None = None  # Set once the step replays as graphs.
         self._recorded_wiring: list[int] = []
-        if compiler:  # So that no request waits for it.
-            self.verify([Segment(self.new_cache(0), Tree(0), 1)], ())
+        if self._step and compiler:
+            self._step.warm_up(self.new_cache(0).data)
 
     def record_graphs(self, recorder: Recorder) -> bool:
         """Whether it could. Adapters can be switched, and quantised layers may ask the host."""
