@@ -3,7 +3,7 @@
     python -m benchmarks.publish PROMPTS... --ggufs FOLDER --llama-cpp BINARIES [--only NAME...]
 
 The last of PROMPTS is the chat set. FOLDER holds SmolLM3-3B-TYPE.gguf for BF16, Q8_0, Q4_K_M
-and Q4_0. It takes about an hour and a half on two cores, and nothing else should run meanwhile.
+and Q4_0. It takes half an hour on two fast cores, and nothing else should run meanwhile.
 """
 
 import argparse
