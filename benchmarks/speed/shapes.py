@@ -52,13 +52,15 @@ def save_paper_drafter(folder, target, changes=()):
         "block_size": 16,
         "dflash_config": {"mask_token_id": 1},
     }
-    config |= dict(changes)
-    shapes = DrafterConfig.read(Fields(config, "the benchmark")).shapes()
-    save_drafter(folder, config, random_tensors(shapes), {})
+    _save_random(folder, config | dict(changes))
 
 
 def save_relay_drafter(folder, identity):
-    config = drafter_config(replace(RELAY, width=min(512, identity.hidden_size)), identity, 1)
+    recipe = replace(RELAY, width=min(RELAY.width, identity.hidden_size))
+    _save_random(folder, drafter_config(recipe, identity, 1))
+
+
+def _save_random(folder, config):
     shapes = DrafterConfig.read(Fields(config, "the benchmark")).shapes()
     save_drafter(folder, config, random_tensors(shapes), {})
 

@@ -192,10 +192,11 @@ def test_the_drafters_graphs_guess_as_the_drafter_does(arch, tmp_path):
     target.recorder = tape = Tape()
     drafters = direct, load_drafter(checkpoint, target)
     contexts = {x: [x.new_context(), x.new_context()] for x in drafters}
+    deepest = [1, 2, *[5] * (checkpoint.config.guesses - 3)]
     turns = [([0], 7), ([0], 3), ([0], 16), ([0], 0), ([0], 30), ([0], 1), ([1], 2), ([1], 5)]
     for seed, (chosen, rows) in enumerate([*turns, ([0, 1], 4), ([0], 1), ([1], 0), ([0], 2)]):
         features, text = torch.randn(rows, 2 * tiny.SHAPE["hidden_size"]), tiny.tokens(40, seed)
-        paths = [[text[-1], *guesses] for guesses in ([], [1, 2], [3], [1, 4], [1, 2, 5])]
+        paths = [[text[-1], *guesses] for guesses in ([], [1, 2], [3], [1, 4], deepest)]
         results = []
         for drafter, own in contexts.items():
             for index in chosen * bool(rows):
