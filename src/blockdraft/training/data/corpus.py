@@ -19,6 +19,8 @@ from blockdraft.models.identity import Identity
 
 NO_FEATURES: Array = np.empty(0)
 _FLOAT8 = torch.float8_e4m3fn  # Channels differ a thousandfold in size, too much for integers.
+# By code. Looking them up takes a fifth of the time of PyTorch's conversion.
+_FLOAT8_VALUES = to_numpy(torch.arange(256, dtype=torch.uint8).view(_FLOAT8).bfloat16())
 
 
 def stored_taps(config: DrafterConfig, target: Identity) -> tuple[int, ...]:
@@ -135,4 +137,4 @@ def _compressed(features: Array) -> tuple[Array, Array]:
 
 
 def _expanded(codes: Array, scales: Array) -> Array:
-    return to_numpy(to_torch(codes).view(_FLOAT8).bfloat16() * to_torch(scales))
+    return to_numpy(to_torch(_FLOAT8_VALUES.take(codes.view(np.uint8))).mul_(to_torch(scales)))
