@@ -17,7 +17,7 @@ class Replay:
 
     def __init__(self, example, hidden_size):
         self.length, self._tokens = 0, example.tokens.tolist()
-        self._features = to_float32(example.features[:, :-hidden_size])
+        self._features, self._hidden_size = to_float32(example.features), hidden_size
 
     def new_cache(self, expected_length):
         return self
@@ -31,7 +31,7 @@ class Replay:
     def verify(self, segments, taps):
         ((_, tree, count, _),), start = segments, self.length
         choices = [self._tokens[start + depth + 1] for depth in tree.depths[-count:]]
-        features = self._features[start:]
+        features = self._features[start:, : len(taps) * self._hidden_size]
         return [TargetOutput(choices, lambda path: features[: len(path)], choices.__getitem__)]
 
 

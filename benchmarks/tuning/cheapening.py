@@ -37,8 +37,6 @@ def answers(model, suite, taps, tokens):
     requests = [request_of(model, x, Options(max_tokens=tokens)) for x in suite.conversations]
     for probe in Probes.write(model, requests, taps, seconds=np.inf).items:
         features = np.concatenate(probe.prompt + probe.features)
-        # A replay expects a run's examples, which end with the final state.
-        features = np.pad(features, [(0, 0), (0, model.target.identity.hidden_size)])
         if not is_loop(probe.answer):
             yield Example(0, len(probe.context), np.array(probe.context + probe.answer), features)
 
