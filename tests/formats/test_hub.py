@@ -29,8 +29,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = files[name].encode()
             self.server.sent += [name] * (self.command == "GET")
         elif "/tree/" in path:
-            entries = [{"path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()]
-            body = json.dumps([entry | {"type": "file"} for entry in entries]).encode()
+            return self.send_error(404)  # As some mirrors do.
         else:
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "o/r", "sha": COMMIT, "siblings": siblings}).encode()
@@ -126,6 +125,13 @@ def test_a_missing_type_is_refused_with_those_that_exist(hub):
     hub.offer("m-Q4_K_M.gguf", *PARTS)
     with pytest.raises(BlockdraftError, match=r"no Q4_0 file; name one of Q4_K_M, Q6_K$"):
         locate("o/r:Q4_0")
+    assert not hub.sent
+
+
+def test_a_repository_without_a_model_is_refused(hub):
+    hub.offer("README.md", "model.bin")
+    with pytest.raises(BlockdraftError, match=r"has no config\.json or GGUF"):
+        locate("o/r")
     assert not hub.sent
 
 

@@ -1,6 +1,5 @@
 """Turning a hub id or a path into a checkpoint on this machine: a folder, or a GGUF file."""
 
-import glob
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -90,15 +89,21 @@ def _cached_gguf(folder: Path, tag: str, wanted: Wanted) -> Path | None:
 
 
 def _download(repo: str, tag: str, wanted: Wanted) -> Path:
-    from huggingface_hub import HfApi, snapshot_download
-
-    def fetch(names: Sequence[str]) -> Path:
-        with _reaching(repo):
-            return Path(snapshot_download(repo, allow_patterns=[*map(glob.escape, names)]))
+    from huggingface_hub import HfApi, hf_hub_download
 
     with _reaching(repo):
         info = HfApi().model_info(repo, timeout=30)  # Fails at once where a download would retry.
     files = [sibling.rfilename for sibling in info.siblings or ()]
+
+    def fetch(names: Sequence[str]) -> Path:
+        # `snapshot_download` would list the files again, by commit, which some mirrors cannot do.
+        with _reaching(repo):
+            for name in filter(files.__contains__, names):
+                hf_hub_download(repo, name)
+        if not (folder := _snapshot(repo)):
+            raise BlockdraftError(f"{repo} has no config.json or GGUF file; name another model")
+        return folder
+
     suffixes = {Path(name).suffix for name in files}
     if tag or (".gguf" in suffixes and ".safetensors" not in suffixes):
         name = choose_gguf(files, tag, repo, wanted)
