@@ -28,10 +28,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
             name = path.split("/", 5)[5]
             body = files[name].encode()
             self.server.sent += [name] * (self.command == "GET")
+        elif "/tree/main" in path:
+            entries = [{"path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()]
+            body = json.dumps([entry | {"type": "file"} for entry in entries]).encode()
         elif "/tree/" in path:
             return self.send_error(404)  # As some mirrors do.
         else:
-            siblings = [{"rfilename": name} for name in files]
+            siblings = [{"rfilename": name} for name in [*files, "not_mirrored.json"]]
             body = json.dumps({"id": "o/r", "sha": COMMIT, "siblings": siblings}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))

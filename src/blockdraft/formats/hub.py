@@ -92,8 +92,8 @@ def _download(repo: str, tag: str, wanted: Wanted) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
     with _reaching(repo):
-        info = HfApi().model_info(repo, timeout=30)  # Fails at once where a download would retry.
-    files = [sibling.rfilename for sibling in info.siblings or ()]
+        HfApi().model_info(repo, timeout=30)  # Fails at once where a download would retry.
+        files = HfApi().list_repo_files(repo)  # On a mirror, the info may name files that it lacks.
 
     def fetch(names: Sequence[str]) -> Path:
         # `snapshot_download` would list the files again, by commit, which some mirrors cannot do.
