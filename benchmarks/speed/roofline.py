@@ -22,7 +22,6 @@ from blockdraft.backends.native.precision import Precision
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.evaluation.bench.rows import pass_seconds
-from blockdraft.system import default_threads
 
 CONTEXT, ROWS = 200, (1, 2, 4, 6, 8, 16)
 THREADS = (8, 16, 64)
@@ -37,9 +36,9 @@ def fastest(work, repeats=5):
     return min(times)
 
 
-def scanned_bytes():
+def scanned_bytes(threads):
     """In a second, as every thread scans a gigabyte of its own. Prefetching can beat it."""
-    arrays = [np.ones(1 << 28, np.float32) for _ in range(default_threads())]
+    arrays = [np.ones(1 << 28, np.float32) for _ in range(threads)]
     with ThreadPoolExecutor(len(arrays)) as pool:
         return sum(x.nbytes for x in arrays) / fastest(lambda: list(pool.map(np.max, arrays)))
 
@@ -84,9 +83,9 @@ def main():
         checkpoint = Source(name).checkpoint()
         precision = Precision.choose(checkpoint, options.quantize)
         target = NativeTarget(checkpoint, Runtime(kernels=kernels), precision)
-        before = scanned_bytes()
+        before = scanned_bytes(target.runtime.threads)
         seconds = pass_seconds(target, CONTEXT, ROWS, repeats=11)
-        bandwidth = max(before, scanned_bytes())
+        bandwidth = max(before, scanned_bytes(target.runtime.threads))
         size = precision.packed_bytes(checkpoint, target.runtime)
         read = (size + target.cache_bytes(CONTEXT)) / seconds[1]
         tables.row(
