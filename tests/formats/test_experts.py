@@ -28,9 +28,10 @@ def test_a_missing_expert_is_refused(tmp_path):
         LLM(tmp_path)
 
 
-def test_mxfp4_blocks_hold_what_transformers_unpacks(tmp_path):
+def save_mxfp4(folder):
+    """Returns the weights of the experts, as transformers unpacks them."""
     reference = made_from(FAMILIES["gpt-oss"], hidden_size=64)
-    path = tiny.save(reference, tmp_path) / "model.safetensors"
+    path = tiny.save(reference, folder) / "model.safetensors"
     tensors, expected = load_file(path), {}
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = tensors.pop(name).shape
@@ -39,8 +40,12 @@ def test_mxfp4_blocks_hold_what_transformers_unpacks(tmp_path):
         tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         expected[name] = convert_moe_packed_tensors(blocks, scales).float().transpose(1, 2).numpy()
     save_file(tensors, path)
-    tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return expected
 
+
+def test_mxfp4_blocks_hold_what_transformers_unpacks(tmp_path):
+    expected = save_mxfp4(tmp_path)
     target, module = tiny.native(tmp_path), "model.layers.2.mlp.experts"
     both = expected[f"{module}.gate_up_proj"]
     parts = {"gate": both[:, ::2], "up": both[:, 1::2], "down": expected[f"{module}.down_proj"]}

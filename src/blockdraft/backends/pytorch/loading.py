@@ -1,6 +1,5 @@
 """Loading a transformers model onto a device, or adopting one that the user has loaded."""
 
-import importlib.util
 import math
 import re
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from blockdraft.backends.memory import require_room
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
 from blockdraft.backends.pytorch.general import GeneralTarget
+from blockdraft.backends.pytorch.remote import allows_hub_kernels, keep_local
 from blockdraft.backends.pytorch.target import TorchTarget
 from blockdraft.errors import BlockdraftError, first_line, require_extra
 from blockdraft.formats.lora import ADAPTER_CONFIG, refuse_other_adapters
@@ -49,41 +49,25 @@ def load_model(name: str, folder: Path, device: torch.device) -> Any:
     if (folder / ADAPTER_CONFIG).exists():  # Without it, transformers would load the base alone.
         require_extra("torch", "an adapter", "peft")
     tensors = Tensors(base := base_folder(folder))
-    dtype: torch.dtype | str = "auto"
-    # MXFP4 blocks hold two weights a byte, and become 16-bit where no kernel reads them.
-    blocks = sum(
-        math.prod(shape) for key, shape in tensors.shapes.items() if key.endswith("_blocks")
-    )
-    needed = tensors.nbytes + 3 * blocks * (not importlib.util.find_spec("kernels"))
-    if device.type == "cuda":
-        require_room(name, needed, torch.cuda.mem_get_info(device)[0], f"memory on {device}")
-    else:
-        require_room(name, needed, available_memory())
-    # Most CPUs multiply several rows far faster in float32, so they use it where it fits.
-    if device.type == "cpu" and 4 * (tensors.elements + blocks) + needed < 0.9 * available_memory():
-        dtype = torch.float32
-
-    try:
-        with _quiet():
-            config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
-            kind: Any = transformers.AutoModelForCausalLM
-            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-                kind = transformers.AutoModelForImageTextToText  # It is given text alone.
-            model, report = kind.from_pretrained(
-                folder,
-                dtype=dtype,
-                device_map={"": device},
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # So that they are named below.
-            )
-    except Exception as error:  # Each model and each quantiser fails in its own way.
-        refuse_other_adapters(folder)  # transformers loads only some of them.
-        raise BlockdraftError(
-            f"transformers cannot load {name} ({first_line(error)}); it must be a causal language "
-            "model that this version knows, since remote code is not run"
-        ) from error
+    with _transformers_errors(name, folder):
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+    expands = not allows_hub_kernels() and keep_local(name, config)
+    dtype = _dtype_that_fits(name, tensors, device, expands=expands)
+    with _transformers_errors(name, folder):
+        kind: Any = transformers.AutoModelForCausalLM
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            kind = transformers.AutoModelForImageTextToText  # It is given text alone.
+        model, report = kind.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            device_map={"": device},
+            use_safetensors=True,
+            trust_remote_code=False,
+            use_kernels=allows_hub_kernels(),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # So that they are named below.
+        )
     # Spare tensors outside the decoder, such as a vision tower's, do no harm.
     spare = [key for key in report["unexpected_keys"] if re.match(_DECODER_WEIGHT, key)]
     for fault, keys in [
@@ -99,14 +83,34 @@ def load_model(name: str, folder: Path, device: torch.device) -> Any:
     return model
 
 
+def _dtype_that_fits(name: str, tensors: Tensors, device: torch.device, *, expands: bool) -> Any:
+    blocks = (shape for key, shape in tensors.shapes.items() if key.endswith("_blocks"))
+    weights = tensors.elements + sum(map(math.prod, blocks))  # MXFP4 holds two weights a byte.
+    needed = max(tensors.nbytes, 2 * weights * expands)
+    if device.type == "cuda":
+        require_room(name, needed, torch.cuda.mem_get_info(device)[0], f"memory on {device}")
+    else:
+        require_room(name, needed, available_memory())
+    # Most CPUs multiply several rows far faster in float32, so they use it where it fits.
+    is_roomy = device.type == "cpu" and 4 * weights + needed < 0.9 * available_memory()
+    return torch.float32 if is_roomy else "auto"
+
+
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _transformers_errors(name: str, folder: Path) -> Iterator[None]:
+    """Silence its log, and shorten its errors."""
     log: Any = transformers.logging
     verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()
     log.disable_progress_bar()
     try:
         yield
+    except Exception as error:  # Each model and each quantiser fails in its own way.
+        refuse_other_adapters(folder)  # transformers loads only some of them.
+        raise BlockdraftError(
+            f"transformers cannot load {name} ({first_line(error)}); it must be a causal language "
+            "model that this version knows, since remote code is not run"
+        ) from error
     finally:
         log.set_verbosity(verbosity)
         if bars:
