@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -10,6 +11,8 @@ from blockdraft.api.loading import Model, Placement
 from blockdraft.cli import run
 from blockdraft.engine.loop import Engine
 
+# A visible GPU changes the default back end. backends/test_cuda.py says how to test on one.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -3,7 +3,7 @@
     python -m benchmarks.speed.gpu                          # Needs 32 GB on a CUDA device.
     python -m benchmarks.speed.gpu --device cpu --tiny      # Only tries the script out.
 
-It exits with status 1 if a check fails.
+The authors' `dflash` package is timed on the same weights. It exits with status 1 if a check fails.
 """
 
 import argparse
@@ -14,12 +14,14 @@ import time
 import warnings
 from pathlib import Path
 
+import dflash.model
 import numpy as np
 import torch
 import transformers
 from torch.utils.benchmark import Timer
 
-from benchmarks.speed.shapes import QWEN3_8B, draft_seconds, save_paper_drafter, save_relay_drafter
+from benchmarks import tables
+from benchmarks.speed.shapes import QWEN3_8B, paper_config, save_paper_drafter, save_relay_drafter
 from blockdraft.backends.pytorch.dense.drafter import GraphedRelay, graphed
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.target import DenseTarget
@@ -39,6 +41,7 @@ from blockdraft.evaluation.bench.machine import describe
 
 TINY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8}
 PROMPT = list(range(10, 30)) * 2
+CONTEXTS = (200, 8000)
 
 
 def build(shape, dtype, device):
@@ -81,9 +84,9 @@ def decode(target, proposer, sampling):
     return job.tokens, max(waits)
 
 
-def served(model, compiler=None):
+def served(model):
     """The target as users of a CUDA device get it, and whether it has its graphs."""
-    target = DenseTarget(model, "random", fixed=True, compiler=compiler)
+    target = DenseTarget(model, "random", fixed=True)
     return target, target.device.type != "cuda" or target.record_graphs(Recorder(target.device))
 
 
@@ -155,15 +158,35 @@ def has_same_bits(target):
     return np.array_equal(logits(0), logits(11))
 
 
-def step_seconds(target, proposer):
+def step_seconds(target, proposer, prompt):
     """The median of whole steps: drafting, the pass, accepting and committing."""
     engine, times = Engine(target, proposer), []
-    engine.submit(Request(PROMPT * 5, 40))
+    job = engine.submit(Request(prompt, 40))
+    while job.prefilling:
+        engine.step()
     while engine.jobs:
         started = time.perf_counter()
         engine.step()
         times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+    if job.error:
+        raise job.error
+    return statistics.median(times)
+
+
+def authors_seconds(model, shape, prompt):
+    """Their plain and drafted steps. Only a second run counts, when cuDNN has made its plans."""
+    config = transformers.Qwen3Config(**paper_config(shape))
+    with torch.device(model.device):
+        theirs = dflash.model.DFlashDraftModel(config).to(model.dtype).eval()
+    if model.device.type != "cuda":
+        dflash.model._cuda_time = time.perf_counter
+    prompt = torch.tensor([prompt], device=model.device)
+    for block_size in (1, config.block_size):
+        for _ in range(2):
+            run = dflash.model.dflash_generate(
+                theirs, model, prompt, 20, None, block_size=block_size, return_stats=True
+            )
+        yield run.time_per_output_token * run.num_output_tokens / len(run.acceptance_lengths)
 
 
 def bandwidth(model):
@@ -193,25 +216,25 @@ def main():
     for result in check_tokens(shape, options.device):
         report(*result)
     model, eager_drafter = build(shape, torch.bfloat16, options.device)
-    read = sum(x.nbytes for name, x in model.named_parameters() if "embed_tokens" not in name)
-    least_seconds = read / bandwidth(model)
-    for name, compiler in (
-        ("default", None),
-        ("--compile", "eager" if options.tiny else "inductor"),
-    ):
-        target, has_graphs = served(model, compiler)
-        drafter = graphed(eager_drafter, target)
-        print(f"\n{name}: {describe(target)}")
-        if target.device.type == "cuda":
-            report("the step is recorded as graphs", has_graphs and drafter is not eager_drafter)
-        report("the same bits drafted or plain, in bfloat16", has_same_bits(target))
-        proposer = ChainProposer(drafter)
-        plain, drafted = (step_seconds(target, x) for x in (None, proposer))
-        report("the drafter ran in every step that was timed", proposer.drafter is not None)
-        drafting = draft_seconds(target, drafter, repeats=30)
-        print(f"plain step: {plain * 1000:.2f} ms, {least_seconds / plain:.0%} of the bandwidth")
-        print(f"drafted step of 16 rows: {drafted * 1000:.2f} ms, {drafted / plain:.2f}× plain")
-        print(f"the drafter alone: {drafting * 1000:.2f} ms", flush=True)
+    target, has_graphs = served(model)
+    drafter = graphed(eager_drafter, target)
+    if target.device.type == "cuda":
+        report("the step is recorded as graphs", has_graphs and drafter is not eager_drafter)
+    report("the same bits drafted or plain, in bfloat16", has_same_bits(target))
+
+    weights = sum(x.nbytes for name, x in model.named_parameters() if "embed_tokens" not in name)
+    copied, proposer = bandwidth(model), ChainProposer(drafter)
+    print(f"\n{describe(target)}; a copy moves {copied / 1e9:.0f} GB/s\n")
+    tables.header("Engine", "Context", "Plain step", "Bandwidth used", "Drafted step", "Ratio")
+    for context in CONTEXTS[:1] if options.tiny else CONTEXTS:
+        prompt, read = PROMPT * (context // len(PROMPT)), weights + target.cache_bytes(context)
+        ours = [step_seconds(target, x, prompt) for x in (None, proposer)]
+        theirs = authors_seconds(model, shape, prompt)
+        for name, (plain, drafted) in (("blockdraft", ours), ("The authors' package", theirs)):
+            cells = f"{plain * 1000:.1f} ms", f"{read / plain / copied:.0%}"
+            tables.row(name, context, *cells, f"{drafted * 1000:.1f} ms", f"{drafted / plain:.2f}×")
+    print()
+    report("the drafter ran in every step that was timed", proposer.drafter is not None)
     sys.exit(bool(failures))
 
 

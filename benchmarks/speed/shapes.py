@@ -1,7 +1,5 @@
-"""Random models in the shapes of published ones, and the time that their steps take."""
+"""Random models in the shapes of published ones."""
 
-import statistics
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +7,6 @@ import numpy as np
 from blockdraft.arrays import to_bfloat16
 from blockdraft.drafters.checkpoint import save_drafter
 from blockdraft.drafters.config import DrafterConfig
-from blockdraft.engine.protocols import Segment
-from blockdraft.engine.tree import Tree
 from blockdraft.formats.fields import Fields
 from blockdraft.training.design import drafter_config
 from blockdraft.training.recipe import Recipe
@@ -43,16 +39,19 @@ def random_tensors(shapes):
     }
 
 
-def save_paper_drafter(folder, target, changes=()):
+def paper_config(target):
     """Five layers and a block of 16, like the published drafters."""
-    config = target | {
+    return target | {
         "architectures": ["DFlashDraftModel"],
         "num_hidden_layers": 5,
         "num_target_layers": target["num_hidden_layers"],
         "block_size": 16,
         "dflash_config": {"mask_token_id": 1},
     }
-    _save_random(folder, config | dict(changes))
+
+
+def save_paper_drafter(folder, target, changes=()):
+    _save_random(folder, paper_config(target) | dict(changes))
 
 
 def save_relay_drafter(folder, identity):
@@ -63,17 +62,3 @@ def save_relay_drafter(folder, identity):
 def _save_random(folder, config):
     shapes = DrafterConfig.read(Fields(config, "the benchmark")).shapes()
     save_drafter(folder, config, random_tensors(shapes), {})
-
-
-def draft_seconds(target, drafter, repeats, context=64):
-    """The median time to read three new features and draft a block."""
-    segment = Segment(target.new_cache(context), Tree.chain(range(context)), 0)
-    features = target.verify([segment], drafter.taps)[0].features(list(range(context)))
-    memory, times = drafter.new_context(), []
-    drafter.extend(memory, [features])
-    for _ in range(repeats):
-        started = time.perf_counter()
-        drafter.extend(memory, [features[:3]])
-        drafter.draft([memory], [[0]])[0].candidates([0])
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)

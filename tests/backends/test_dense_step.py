@@ -99,7 +99,7 @@ def drafted_rows(target, text, start):
                 tree.add(random.integers(len(tree)), random.integers(256))
             path.append(tree.add(path[-1], token))
         (output,) = target.verify([Segment(cache, tree, len(tree))], (0, 1))
-        rows.append(np.hstack([output.logits[path], output.features(path).float()]))
+        rows.append(np.hstack([output.logits[path], output.features(path).float().cpu()]))
         cache.commit(path)
     return np.vstack(rows)
 
@@ -107,7 +107,7 @@ def drafted_rows(target, text, start):
 def plain_rows(target, text, start):
     cache = prefill(target, text[:start])
     rows = (tiny.feed(target, cache, [token], (0, 1)) for token in text[start:])
-    return np.vstack([np.hstack([logits, features.float()]) for logits, features in rows])
+    return np.vstack([np.hstack([logits, features.float().cpu()]) for logits, features in rows])
 
 
 @pytest.mark.parametrize("start", [3, 220])  # Across the window's end, and across a bucket's.

@@ -29,7 +29,6 @@ def test_layers_are_swapped_for_them_only_on_request(allowed, folder, monkeypatc
     "names",
     [
         {"attn_implementation": "kernels-community/flash-attn3"},
-        {"_attn_implementation": "flash_attention_2"},
         {"experts_implementation": "sonicmoe"},
     ],
 )

@@ -116,8 +116,7 @@ def _slot(block: Floats, top_k: int, index: int, parent: int) -> Slot:
 
 
 def _split(row: Floats, top_k: int) -> tuple[Ints, Floats, Floats]:
-    places, logits, rest = np.split(row, [top_k, 2 * top_k])
-    return places.astype(np.int64), logits, rest
+    return row[:top_k].astype(np.int64), row[top_k : 2 * top_k], row[2 * top_k :]
 
 
 class TorchRelay(RelayDrafter[Memory]):

@@ -4,13 +4,22 @@ The weights are the transformers model's own modules, adapters and quantisation 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # From a layer's number, its queries, and its keys and values, to [rows, heads * head_dim].
 Attend = Callable[[int, Tensor, Tensor], Tensor]
+
+
+class Rows(NamedTuple):
+    """What the fixed step knows of each row."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor  # In the cache.
+    windows: Tensor  # The slots of its last positions, which are negative before the text's start.
 
 
 class Layers:

@@ -7,6 +7,7 @@ from blockdraft.backends.pytorch.drafter import Memory
 from blockdraft.backends.pytorch.model import Context, DrafterModel
 
 ROWS = 16  # Of new features. More take the drafter's usual path.
+_ALIGNMENT = 16  # cuBLAS takes several times as long over an odd number of slots.
 _NOWHERE = 2**40  # The position of an empty slot: later than any block, so none sees it.
 
 
@@ -20,8 +21,9 @@ class Ring:
         self._model, self._window = model, window
         config, weight = model.config, model.fc.weight
         heads = config.decoder.layers, 2, config.decoder.kv_heads
-        self._data = weight.new_zeros(*heads, window + 1, config.decoder.head_dim)
-        self._seen = weight.new_full((window + 1,), _NOWHERE, dtype=torch.int64)
+        slots = (window // _ALIGNMENT + 1) * _ALIGNMENT
+        self._data = weight.new_zeros(*heads, slots, config.decoder.head_dim)
+        self._seen = weight.new_full((slots,), _NOWHERE, dtype=torch.int64)
         self._angles = model.angles(torch.arange(max_positions + ROWS + config.block_size))
         self._resident: Memory | None = None
 

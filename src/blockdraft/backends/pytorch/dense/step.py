@@ -20,7 +20,7 @@ from torch import Tensor
 from blockdraft.arrays import Ints
 from blockdraft.backends.pytorch.dense.cache import SMALLEST_BUCKET, DenseCache, Home, bucket
 from blockdraft.backends.pytorch.dense.graphs import Recorder
-from blockdraft.backends.pytorch.dense.layers import Layers, features_of
+from blockdraft.backends.pytorch.dense.layers import Layers, Rows, features_of
 from blockdraft.engine.tree import Tree
 
 WINDOW = 64  # No tree may be deeper.
@@ -29,6 +29,7 @@ _LONG_SPAN = 4096  # From here on, the compiler sums in another way on a CPU.
 
 Result = tuple[Tensor, list[Tensor]]  # Logits, and each layer's output.
 Product = Callable[[Tensor, Tensor], Tensor]
+Fused = Callable[[Rows, Tensor, int], list[Tensor]]  # A stand-in for `FixedStep._run_layers`.
 
 
 class FixedStep:
@@ -42,6 +43,7 @@ class FixedStep:
         self.rows = 4 if device.type == "cpu" else 16  # About as many as cost no more than one.
         self._head = model.get_output_embeddings()
         self._layers = Layers(model.model, compiled)
+        self.fused: Fused | None = None
         self._weigh = compiled(_weigh, dynamic=True)  # Once for all buckets.
         self._product = product_for(device, model.dtype)
         self._scale = torch.tensor(model.model.layers[0].self_attn.head_dim ** -0.5, device=device)
@@ -66,8 +68,9 @@ class FixedStep:
             span //= 2
         self._home, self._graphs = Home(data, recorder, self.rows), graphs
 
-    def forget_graphs(self) -> None:
-        self._home, self._graphs = None, {}
+    def use_modules(self) -> None:
+        """From now on, call the model's modules in every pass."""
+        self._home, self._graphs, self.fused = None, {}, None
 
     def __call__(
         self, cache: DenseCache, tree: Tree, taps: tuple[int, ...]
@@ -89,13 +92,18 @@ class FixedStep:
             members = np.array(list(group))
             for first in range(0, len(members), self.rows):
                 own = members[first : first + self.rows]
-                inputs = np.pad(own, ((0, self.rows - len(own)), (0, 0)), "edge")
+                inputs = own.take(range(self.rows), axis=0, mode="clip")
                 inputs[:, 2] = own[0, 2] + np.arange(self.rows)
                 yield span, len(own), inputs
 
     def _run(self, cache: Tensor, span: int) -> Result:
-        tokens, positions, slots = (self._inputs[:, column].contiguous() for column in range(3))
-        window, places = self._inputs[:, 3:], torch.arange(span, device=cache.device)
+        columns = (*self._inputs[:, :3].unbind(1), self._inputs[:, 3:])
+        rows = Rows(*(column.contiguous() for column in columns))
+        outputs = (self.fused or self._run_layers)(rows, cache, span)
+        return self._head(outputs[-1]), outputs
+
+    def _run_layers(self, rows: Rows, cache: Tensor, span: int) -> list[Tensor]:
+        (tokens, positions, slots, window), places = rows, torch.arange(span, device=cache.device)
         hidden = torch.cat([places > positions[:, None] - WINDOW, window < 0], dim=1)
         window = window.clamp(min=0)
 
@@ -104,8 +112,7 @@ class FixedStep:
             far, near = cache[layer, :, :, :span], cache[layer][:, :, window]
             return self._attend(q, far, near, hidden)
 
-        outputs = self._layers(tokens, positions, attend)
-        return self._head(outputs[-1]), outputs
+        return self._layers(tokens, positions, attend)
 
     def _attend(self, q: Tensor, far: Tensor, near: Tensor, hidden: Tensor) -> Tensor:
         """K key-value heads with G query heads each, R rows, S slots, W in a window, D in a head.
@@ -124,11 +131,13 @@ class FixedStep:
 
 def _nodes(tree: Tree, start: int) -> Ints:
     """A row of inputs for each node. Slots before the text's start are negative."""
-    windows = {-1: np.arange(start - WINDOW, start)}
-    for node, parent in enumerate(tree.parents):
-        windows[node] = np.append(windows[parent][1:], start + node)
-    own = [tree.tokens, start + np.array(tree.depths), start + np.arange(len(tree))]
-    return np.column_stack([*own, [windows[node] for node in range(len(tree))]])
+    nodes = np.empty((len(tree), 3 + WINDOW), np.int64)
+    nodes[:, 0], nodes[:, 1] = tree.tokens, start + np.array(tree.depths)
+    nodes[:, 2] = nodes[:, -1] = start + np.arange(len(tree))
+    nodes[0, 3:-1] = np.arange(start + 1 - WINDOW, start)
+    for node in range(1, len(tree)):
+        nodes[node, 3:-1] = nodes[tree.parents[node], 4:]
+    return nodes
 
 
 def _weigh(far: Tensor, near: Tensor, hidden: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

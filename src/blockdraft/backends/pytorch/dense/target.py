@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,6 +16,7 @@ from blockdraft.backends.pytorch.dense.cache import SMALLEST_BUCKET, DenseCache,
 from blockdraft.backends.pytorch.dense.graphs import Graph, Recorder
 from blockdraft.backends.pytorch.dense.layers import Layers, features_of
 from blockdraft.backends.pytorch.dense.step import WINDOW, FixedStep
+from blockdraft.backends.pytorch.dense.wiring import is_stock, wiring
 from blockdraft.backends.pytorch.sampling import Method, settings
 from blockdraft.backends.pytorch.target import TorchTarget, visibility
 from blockdraft.backends.pytorch.tensors import upload
@@ -49,9 +51,25 @@ class DenseTarget(TorchTarget[DenseCache]):
         self._layers = Layers(model.model)
         self._choosers: dict[tuple[Method, int], Graph[Tensor]] = {}
         self.recorder: Recorder | None = None  # Set once the step replays as graphs.
-        self._recorded_wiring: list[int] = []
-        if self._step and compiler:
+        self._assumed_wiring: list[int] = []  # By the graphs and the fused kernels.
+        if self._step and not self._fuse(self._step) and compiler:
             self._step.warm_up(self.new_cache(0).data)
+
+    def _fuse(self, step: FixedStep) -> bool:
+        """Whether it could. Float32 is left out: it has no fast product, and compiles slowly."""
+        if self.device.type != "cuda" or self.dtype == torch.float32 or not is_stock(self.model):
+            return False
+        try:
+            from blockdraft.backends.pytorch.dense.fused import run_layers
+
+            step.fused = partial(run_layers, self.model.model)
+            step.warm_up(self.new_cache(0).data)
+        except Exception as error:  # Triton is missing, lacks a C compiler, or rejects this GPU.
+            logger.warning("going on without fused kernels, more slowly: %s", first_line(error))
+            step.fused = None
+            return False
+        self._assumed_wiring = wiring(self.model)
+        return True
 
     def record_graphs(self, recorder: Recorder) -> bool:
         """Whether it could. Adapters can be switched, and quantised layers may ask the host."""
@@ -66,7 +84,7 @@ class DenseTarget(TorchTarget[DenseCache]):
         except RuntimeError as error:
             logger.warning("going on without CUDA graphs, more slowly: %s", first_line(error))
             return False
-        self.recorder, self._recorded_wiring = recorder, _wiring(self.model)
+        self.recorder, self._assumed_wiring = recorder, wiring(self.model)
         return True
 
     def _record_choosers(self, recorder: Recorder, rows: int) -> None:
@@ -85,10 +103,10 @@ class DenseTarget(TorchTarget[DenseCache]):
         return graph(logits, positions, *settings(sampling, self.vocab_size))[:rows].clone()
 
     def new_cache(self, expected_length: int) -> DenseCache:
-        if self.recorder and self._step and _wiring(self.model) != self._recorded_wiring:
+        if self._step and self._assumed_wiring and wiring(self.model) != self._assumed_wiring:
             logger.warning("the model has changed, so it goes on without CUDA graphs, more slowly")
-            self._step.forget_graphs()
-            self.recorder = None
+            self._step.use_modules()
+            self.recorder, self._assumed_wiring = None, []
         heads = self.identity.layers, 2, self.config.num_key_value_heads
         data = self.embedding.new_zeros(*heads, bucket(expected_length), self.identity.head_dim)
         return DenseCache(data)
@@ -130,13 +148,6 @@ class DenseTarget(TorchTarget[DenseCache]):
         group = self.config.num_attention_heads // self.config.num_key_value_heads
         mask = self.embedding.new_zeros(visible.shape)
         return mask.masked_fill(upload(~visible, self.device), -torch.inf).repeat(group, 1)
-
-
-def _wiring(model: nn.Module) -> list[int]:
-    """What a graph takes for granted: the modules, their hooks, and where their weights lie."""
-    modules = list(model.modules())
-    hooks = (key for x in modules for key in (*x._forward_pre_hooks, *x._forward_hooks))
-    return [*map(id, modules), *hooks, *(x.data_ptr() for x in model.parameters())]
 
 
 def _attend(cache: Tensor, start: int, q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
