@@ -23,6 +23,7 @@ from blockdraft.backends.pytorch.dense.drafter import load_drafter
 from blockdraft.backends.pytorch.dense.graphs import Recorder
 from blockdraft.backends.pytorch.dense.step import product_for
 from blockdraft.backends.pytorch.dense.target import DenseTarget
+from blockdraft.backends.pytorch.dense.wiring import is_stock
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
@@ -145,6 +146,23 @@ def test_a_model_that_is_changed_after_recording_answers_as_changed(change):
         peft.get_peft_model(made, peft.LoraConfig(lora_alpha=64, init_lora_weights=False))
     expected = tiny.run(DenseTarget(made, "tiny", fixed=True), None, request).tokens
     assert tiny.run(target, None, request).tokens == expected != before
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "smollm3"])
+@pytest.mark.parametrize("change", ["hook", "norm", "dtype", "adapter"])
+def test_fused_kernels_are_only_for_layers_as_transformers_wrote_them(name, change):
+    made = small(name, torch.bfloat16)
+    assert is_stock(made)
+    layer = made.model.layers[1]
+    if change == "hook":
+        layer.input_layernorm.register_forward_hook(lambda _, inputs, output: -output)
+    elif change == "norm":
+        layer.input_layernorm = torch.nn.LayerNorm(48, dtype=torch.bfloat16)
+    elif change == "dtype":
+        layer.input_layernorm.float()
+    else:
+        peft.get_peft_model(made, peft.LoraConfig(target_modules=["up_proj"]))
+    assert not is_stock(made)
 
 
 def test_graphs_are_made_at_the_start_and_change_no_bit():
