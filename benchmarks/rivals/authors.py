@@ -20,7 +20,8 @@ from blockdraft.text.prompts.reader import read_prompts
 
 
 def theirs(drafter, target, block_size, request):
-    prompt, stop = torch.tensor([request.prompt]), list(request.eos_tokens)
+    prompt = torch.tensor([request.prompt], device=target.device)
+    stop = list(request.eos_tokens) or None  # Even an empty list costs a check in each step.
     result = dflash.model.dflash_generate(
         drafter, target, prompt, request.max_tokens, stop, block_size=block_size, return_stats=True
     )

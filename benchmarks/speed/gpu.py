@@ -21,6 +21,7 @@ import transformers
 from torch.utils.benchmark import Timer
 
 from benchmarks import tables
+from benchmarks.rivals import authors
 from benchmarks.speed.shapes import QWEN3_8B, paper_config, save_paper_drafter, save_relay_drafter
 from blockdraft.backends.pytorch.dense.drafter import GraphedRelay, graphed
 from blockdraft.backends.pytorch.dense.graphs import Recorder
@@ -177,16 +178,13 @@ def authors_seconds(model, shape, prompt):
     """Their plain and drafted steps. Only a second run counts, when cuDNN has made its plans."""
     config = transformers.Qwen3Config(**paper_config(shape))
     with torch.device(model.device):
-        theirs = dflash.model.DFlashDraftModel(config).to(model.dtype).eval()
+        drafter = dflash.model.DFlashDraftModel(config).to(model.dtype).eval()
     if model.device.type != "cuda":
         dflash.model._cuda_time = time.perf_counter
-    prompt = torch.tensor([prompt], device=model.device)
     for block_size in (1, config.block_size):
         for _ in range(2):
-            run = dflash.model.dflash_generate(
-                theirs, model, prompt, 20, None, block_size=block_size, return_stats=True
-            )
-        yield run.time_per_output_token * run.num_output_tokens / len(run.acceptance_lengths)
+            _, lengths, seconds = authors.theirs(drafter, model, block_size, Request(prompt, 20))
+        yield seconds / len(lengths)
 
 
 def bandwidth(model):
