@@ -15,11 +15,11 @@ from pathlib import Path
 LARGE, SMALL = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2"
 RIVAL = "--llama-cpp {binaries}"
 DRAFTING = "speed.drafting {prompts} --max-tokens 192 --also lookup --model"
-BRIEFLY = "speed.drafting {prompts} --max-tokens 128 --limit 1 --model {Q4_K_M}"
+FEW_PROMPTS = "speed.drafting {prompts} --max-tokens 192 --limit 2 --model {Q4_K_M}"
 SHORT = "--prompt-tokens 16 512"
 SECTIONS = {
     "drafting": [f"{DRAFTING} {{Q4_K_M}} --limit {{limit}} --no-thinking {RIVAL}"],
-    "conditions": [f"{BRIEFLY} --thinking", f"{BRIEFLY} --no-thinking --temperature 0.6"],
+    "conditions": [f"{FEW_PROMPTS} --thinking", f"{FEW_PROMPTS} --no-thinking --temperature 0.6"],
     "small": [
         f"{DRAFTING} {SMALL}-135M-Instruct --limit 8",
         f"{DRAFTING} {SMALL}-360M-Instruct --limit 3",
