@@ -1,6 +1,6 @@
 """The paper's ablations and its rival, at equal data and training time, each on one core.
 
-    blockdraft train MODEL --out RUN --prompts PROMPTS --set answers=1600 --set steps=1
+    blockdraft train MODEL --out RUN --prompts FILE --arch dflash2 --set answers=1600 --set steps=1
     python -m benchmarks.paper.claims RUN --out RESULTS --minutes 20 --repeat base three-taps
 
 Finished variants stay in RESULTS, so the same command continues. Another RUN needs a new RESULTS.

@@ -12,8 +12,8 @@ from blockdraft.training.recipe import Recipe
 
 _CONV_GROUP = 16
 _RELAY_HEAD_DIM = 64
-_WIDEST_ON_CPU, _NARROW_WIDTH = 640, 512
-_WIDEST_EXPORTABLE = 1024  # A CPU cannot train a drafter as wide as a wider model.
+_WIDEST_ON_CPU = 512  # A wider model's drafter learns and drafts faster if it is narrower.
+_WIDTH_MULTIPLE = 32
 _LARGE_VOCABULARY = 65_536
 _MOST_SHARDS = 8  # Of tensor parallelism, which has to divide the heads.
 
@@ -24,10 +24,11 @@ def suited_settings(model: Model, arch: object = None) -> dict[str, object]:
     settings: dict[str, object] = {}
     if model.tokenizer.has_thinking_switch:
         settings["thinking"] = "mixed"
-    if arch == "relay" or (not arch and on_cpu and identity.hidden_size > _WIDEST_EXPORTABLE):
+    narrow = on_cpu and identity.hidden_size > _WIDEST_ON_CPU
+    if arch == "relay" or (narrow and not arch):
         settings |= {"arch": "relay", "taps": 4}
-        if on_cpu and identity.hidden_size > _WIDEST_ON_CPU:
-            settings["width"] = _NARROW_WIDTH
+        if narrow:
+            settings |= _narrowed(identity.hidden_size)
         if identity.vocab_size > _LARGE_VOCABULARY:
             settings["vocabulary"] = 2 * Recipe.vocabulary
     return settings
@@ -75,6 +76,13 @@ def drafter_config(recipe: Recipe, target: Identity, mask_token: int) -> dict[st
         "block_size": own["block_size"],
         "dflash_config": own,
     }
+
+
+def _narrowed(hidden_size: int) -> dict[str, object]:
+    half = hidden_size // 2 // _WIDTH_MULTIPLE * _WIDTH_MULTIPLE
+    width = min(half, _WIDEST_ON_CPU)
+    rate = Recipe.learning_rate * math.sqrt(_WIDEST_ON_CPU / width)
+    return {"width": width, "learning_rate": round(rate, 4)}
 
 
 def _head_count(width: int, head_dim: int) -> int:
