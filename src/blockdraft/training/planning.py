@@ -30,7 +30,7 @@ _ANSWER_SHARES = 0.25, 0.7
 _ROWS_PER_ANSWER_TOKEN = 1.5  # Prompts take rows, and disk, too.
 _SAVED_BYTES_PER_PARAMETER = 32  # The state and the drafter, both twice while they are replaced.
 _TRAINING_EFFICIENCY = 0.5  # A step's arithmetic, as a share of a bare product's speed.
-# Held-out tau by the anchors trained on, as measured on SmolLM2-135M.
+# Held-out tau by the anchors trained on, as measured for dflash2 on SmolLM2-135M.
 _LEARNING_CURVE = {1e3: 1.0, 4.6e4: 1.4, 2.1e5: 1.6, 1.8e7: 2.45}
 _HOPELESS_ANCHORS, _USEFUL_ANCHORS = 15_000, 150_000
 
