@@ -23,6 +23,10 @@ class Proposer:
     def close(self, job: Job) -> None:
         """A job has finished or was cancelled."""
 
+    def held_bytes(self, job: Job) -> int:
+        """The memory that it holds for an open job."""
+        return 0
+
     def share_pass(self, with_prompts: bool) -> None:
         """Whether the next pass will also read prompts."""
 
