@@ -27,6 +27,7 @@ class Task:
     choices: int = 1  # For each prompt.
     tools: Tools = field(default_factory=Tools)
     json_schema: dict[str, Any] | None = None
+    thinking_budget: int | None = None  # Tokens of reasoning, after which the thought is closed.
     skip_special_tokens: bool = False
     cache_salt: Hashable = None
     speculate: bool = True
