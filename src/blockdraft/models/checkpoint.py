@@ -35,6 +35,7 @@ class TargetCheckpoint:
             layers=len(spec.layers),
             max_positions=spec.max_positions,
             eos_tokens=contents.eos_tokens,
+            suppressed_tokens=contents.suppressed_tokens,
         )
 
     @cached_property

@@ -1,5 +1,6 @@
-"""The sampling that a model's makers recommend."""
+"""How a model's makers want it sampled."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from blockdraft.formats.fields import Fields
@@ -28,3 +29,10 @@ def sampling_defaults(source: Path | GgufFile) -> dict[str, float]:
         for name, (_, low, high) in _SETTINGS.items()
         if isinstance(value := given.get(name), int | float) and low <= value <= high
     }
+
+
+def suppressed_tokens(
+    settings: Iterable[Fields], vocab_size: int, key: str = "suppress_tokens"
+) -> frozenset[int]:
+    """Ids past the vocabulary are dropped, as transformers and llama.cpp drop them."""
+    return frozenset(x for each in settings for x in each.integers(key, ()) if x < vocab_size)

@@ -25,6 +25,7 @@ class Identity:
     layers: int
     max_positions: int
     eos_tokens: frozenset[int]
+    suppressed_tokens: frozenset[int] = frozenset()  # Its makers forbid it to write these.
     norms_fingerprint: str = ""  # Quantising changes the other two, but not this.
     is_gguf: bool = False
     embedding_scale: float = 1  # What the model multiplies its embedding's rows by.

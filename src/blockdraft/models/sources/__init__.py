@@ -10,4 +10,5 @@ class Contents(NamedTuple):
     spec: ModelSpec
     weights: Checkpoint  # Under the spec's names, and checked against it.
     eos_tokens: frozenset[int]  # Beside those that its tokenizer knows.
+    suppressed_tokens: frozenset[int]
     names: tuple[str, ...]  # What the checkpoint says that the model is called.

@@ -11,6 +11,7 @@ from blockdraft.formats.lora import ADAPTER_CONFIG, Adapted
 from blockdraft.formats.safetensors import Tensors, weight_files
 from blockdraft.formats.weights import Checkpoint, Renamed
 from blockdraft.models.families import FAMILIES
+from blockdraft.models.generation import suppressed_tokens
 from blockdraft.models.sources import Contents
 from blockdraft.models.spec import EMBEDDING, HEAD
 
@@ -78,7 +79,8 @@ def read_folder(folder: Path) -> Contents:
     generation = {place / "generation_config.json" for place in (base, folder)}
     settings = [outer, config, *(Fields.read(path) for path in generation if path.exists())]
     ends = frozenset(token for each in settings for token in each.integers("eos_token_id", ()))
-    return Contents(spec, weights, ends, (str(outer.values.get("_name_or_path", "")),))
+    suppressed = suppressed_tokens(settings, spec.vocab_size)
+    return Contents(spec, weights, ends, suppressed, (str(outer.values.get("_name_or_path", "")),))
 
 
 def _text_config(config: Fields) -> Fields:

@@ -1,9 +1,11 @@
 """A model as llama.cpp's converter writes it, with the conversion undone."""
 
 from blockdraft.errors import BlockdraftError, Unsupported
+from blockdraft.formats.fields import Fields
 from blockdraft.formats.gguf.header import damaged
 from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.models.families import FAMILIES
+from blockdraft.models.generation import suppressed_tokens
 from blockdraft.models.parts import layer_count
 from blockdraft.models.sources import Contents
 from blockdraft.models.sources.gguf_config import ROPE_TENSORS, read_config
@@ -52,7 +54,9 @@ def _read(file: GgufFile, architecture: str) -> Contents:
     spec = family.describe(config.overlaid(dialect.implied(config)))
     weights = GgufWeights(file, spec, dialect, layer_count(config))
     weights.check(spec.shapes(), redundant=(*ROPE_TENSORS, *spec.spare_tensors()))
-    return Contents(spec, weights, frozenset(), _names(file))
+    metadata = Fields(file.metadata, file.source)
+    suppressed = suppressed_tokens([metadata], spec.vocab_size, "tokenizer.ggml.suppress_tokens")
+    return Contents(spec, weights, frozenset(), suppressed, _names(file))
 
 
 def _names(file: GgufFile) -> tuple[str, ...]:
