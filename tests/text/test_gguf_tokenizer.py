@@ -18,7 +18,7 @@ from blockdraft.text.sources.splitting import SPLITTINGS
 from blockdraft.text.tokenizer import Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-LLAMA_CPP_MODELS = os.environ.get("LLAMA_CPP_MODELS")
+LLAMA_CPP_SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 
 
 @pytest.fixture
@@ -145,6 +145,19 @@ def test_end_tokens(rebuilt, small, ends, others):
     assert tokenizer.eos_tokens == {7, 9, *map(inner.token_to_id, ["</s>", *ends])}
 
 
+def test_turn_markers_that_are_typed_as_text(rebuilt, small):
+    values = converted(small, "gpt-2")
+    first = len(values["tokens"])
+    values["tokens"] += ["<|im_start|>", "<|im_end|>", "<stop>", "<|other|>"]
+    values["token_type"] += [NORMAL] * 4
+    source = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|><stop>{% endfor %}"
+    tokenizer = rebuilt(source, **values, eos_token_id=7, eot_token_id=first + 2)
+    assert tokenizer.encode("a") == [first, 64, first + 1, first + 2]
+    assert tokenizer.eos_tokens == {7, small.token_to_id("</s>"), first + 1, first + 2}
+    assert tokenizer.encode("<|im_end|>").count(first + 1) == 1
+    assert first + 3 not in tokenizer.encode_text("<|other|>")
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -169,7 +182,7 @@ def test_a_bad_vocabulary_gets_one_line(rebuilt, small, capfd, changes, cause):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.skipif(not LLAMA_CPP_MODELS, reason="set LLAMA_CPP_MODELS to llama.cpp's models/")
+@pytest.mark.skipif(not LLAMA_CPP_SOURCE, reason="set LLAMA_CPP_SOURCE to llama.cpp's source")
 @pytest.mark.parametrize(
     "name",
     [
@@ -178,7 +191,7 @@ def test_a_bad_vocabulary_gets_one_line(rebuilt, small, capfd, changes, cause):
     ],
 )
 def test_llama_cpps_cases(name):
-    path = Path(LLAMA_CPP_MODELS) / f"ggml-vocab-{name}.gguf"
+    path = Path(LLAMA_CPP_SOURCE) / f"models/ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer.from_gguf(GgufFile(path))
     end = "\n__ggml_vocab_test__\n"
     cases = Path(f"{path}.inp").read_bytes().decode().removesuffix(end).split(end)

@@ -22,9 +22,10 @@ _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # A file lacks generation_config.json's list of end tokens, so they are also known by their text.
 _ENDINGS = re.compile(
     r"<\|(eot_id|eom_id|eot|im_end|end|endoftext|end_of_text|return|call)\|>"
-    r"|<(end_of_turn|eos|EOT|turn\||\|tool_response)>|<\uff5cend.of.sentence\uff5c>"
-    r"|<\|?(fim.pad|repo_?name|file_sep)\|?>"
+    r"|<(end_of_turn|end_of_utterance|eos|EOT|turn\||\|tool_response)>"
+    r"|<\uff5cend.of.sentence\uff5c>|<\|?(fim.pad|repo_?name|file_sep)\|?>"
 )
+_TURN_MARKER = re.compile(r"<[|\uff5c].+>|<start_of_turn>")
 
 
 def read_gguf(file: GgufFile) -> Parts:
@@ -47,7 +48,12 @@ class _Vocabulary:
         self._path, self._fields = file.source, Fields(file.metadata, file.source)
         self._model = self._fields.choice(_KEY + "model", ("gpt2", "llama", "gemma4"))
         self.tokens: list[str] = self._list("tokens", str)
-        self._types: list[int] = self._list("token_type", int, len(self.tokens))
+        self._types: list[int] = [*self._list("token_type", int, len(self.tokens))]
+        for token in self._markers():
+            if (
+                self._types[token] == _NORMAL
+            ):  # Some converters did not know them for what they are.
+                self._types[token] = _CONTROL
         self._added = [i for i, kind in enumerate(self._types) if _UNKNOWN <= kind <= _USER_DEFINED]
         size = len(self.tokens)
         while size and self._types[size - 1] == _UNUSED:  # The converter's names for spare rows.
@@ -78,6 +84,22 @@ class _Vocabulary:
             ends.discard(self._ids.get("<|end|>"))
         given = map(self.token_id, _ENDING_ROLES)
         return frozenset(ends | {token for token in given if token is not None})
+
+    def _markers(self) -> list[int]:
+        """The tokens that give a conversation its structure, whatever type the file gives them."""
+        template = str(self._fields.values.get("tokenizer.chat_template"))
+        named = {*map(self.token_id, ("bos", *_ENDING_ROLES))}
+        return [
+            token
+            for token, text in enumerate(self.tokens)
+            if text.startswith("<")
+            and text.endswith(">")
+            and (
+                token in named
+                or _ENDINGS.fullmatch(text)
+                or (_TURN_MARKER.fullmatch(text) and text in template)
+            )
+        ]
 
     def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
         name = self._fields.values.get(_KEY + "pre", "default")
