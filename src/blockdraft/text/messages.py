@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
+from blockdraft.text.results import paired
 from blockdraft.text.template import Message, Messages
 
 
@@ -49,9 +50,10 @@ def names_a_function(call: object) -> bool:
 
 
 def standard_form(messages: Messages, template_source: str) -> list[Message]:
-    """Content is text, arguments are objects, and a developer's message is a system message."""
+    """Content is text, arguments are objects, results are in the order of their calls, and a
+    developer's message is a system message."""
     short_ids, channels = "[TOOL_CALLS]" in template_source, "<|channel|>" in template_source
-    return [_standard(message, short_ids, channels) for message in messages]
+    return [*paired([_standard(message, short_ids, channels) for message in messages])]
 
 
 def _standard(given: Message, short_ids: bool, channels: bool) -> Message:
