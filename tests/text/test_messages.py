@@ -42,6 +42,15 @@ TEMPLATES = {
     "system only before a last user": turns(
         when("m.role != 'system' or messages[-1].role == 'user'", TURN + CALLS), LISTED
     ),
+    "gathers system": turns(
+        when("m.role != 'system'", TURN + CALLS),
+        "{% for m in messages if m.role == 'system' %}" + TURN + "{% endfor %}" + LISTED,
+    ),
+    "only the assistant after a result": turns(
+        when("m.role == 'user' and loop.index0 and loop.previtem.role == 'tool'", REFUSE)
+        + TURN
+        + CALLS
+    ),
     "no calls": turns(TURN, LISTED),
     "no results": turns(when("m.role != 'tool'", TURN + CALLS), LISTED),
     "no text beside calls": turns(when("m.tool_calls", CALLS, TURN), LISTED),
@@ -106,6 +115,56 @@ def test_no_template_loses_any_text(habit, length):
     assert ("TOOLS " in text) == ("TOOLS " in TEMPLATES[habit])
     if habit not in ("no calls", "no results", "alternation", "xml_tools") and length > 3:
         assert "CALL f" in text and '<tool_call>\n{"name": "f"' not in text
+
+
+def asks(*numbers, text=""):
+    return said("assistant", text, tool_calls=[call(n, {"a": f"ARG{n}"}) for n in numbers])
+
+
+def result(number, key=None):
+    return said("tool", f"RESULT{number}", tool_call_id=key or f"call_{number}")
+
+
+@pytest.mark.parametrize("habit", [x for x in TEMPLATES if x != "system only before a last user"])
+def test_a_conversation_that_grows_keeps_its_start(habit):
+    steps = [
+        [said("system", "SYSTEM1"), said("system", "SYSTEM2"), said("user", "USER1")],
+        [asks(1, text="TEXT1"), result(1)],
+        [asks(2, 3), result(3), result(2), said("system", "SYSTEM3")],
+        [asks(4), result(4), said("user", "USER2")],
+        [said("assistant", "TEXT2"), said("system", "SYSTEM4"), said("user", "USER3")],
+        [said("assistant", "TEXT3"), said("user", "USER4"), said("user", "USER5")],
+    ]
+    tokenizer, messages, last = make(TEMPLATES[habit]), [], ""
+    for step in steps:
+        messages += step
+        text = rendered(tokenizer, messages, tools=TOOLS)
+        assert text.startswith(last)
+        last = text.removesuffix("<|start|>assistant")
+        assert all(message["content"] in text for message in step)
+
+
+@pytest.mark.parametrize("habit", ["whole", "no results", "first call only"])
+@pytest.mark.parametrize(
+    ("messages", "order"),
+    [
+        ([asks(1, 2), result(2), result(1)], ["RESULT1", "RESULT2"]),
+        ([asks(1), asks(2), said("assistant", "So"), result(2), result(1)], ["RESULT1", "RESULT2"]),
+        ([asks(1, 2), result(2), said("user", "USER3"), result(1)], ["RESULT1", "RESULT2"]),
+        ([asks(1, 2), result(2), result(1, "unknown")], ["RESULT1", "RESULT2"]),
+        ([asks(1, 1), result(1), result(2, "call_1")], ["RESULT1", "RESULT2"]),
+        ([asks(1, 2), result(2)], ["No result", "RESULT2"]),
+        (
+            [asks(1, 2), result(1), asks(3), result(2), result(3)],
+            ["RESULT1", "RESULT3", 'call f({"a": "ARG2"})', "RESULT2"],
+        ),
+    ],
+)
+def test_results_come_in_the_order_of_their_calls(habit, messages, order):
+    text = rendered(make(TEMPLATES[habit]), [said("user", "Hi"), *messages])
+    assert re.findall(r"RESULT\d|No result|call f\(.*\)", text) == order
+    if habit == "first call only" and len(order) == 2:
+        assert text.index(order[0]) < text.rindex("ARG") < text.index(order[1])
 
 
 def test_a_conversation_that_the_template_keeps_is_left_alone():

@@ -1,14 +1,15 @@
-"""Moving what a chat template would drop or refuse to where it keeps it.
+"""Putting what a chat template would drop or refuse in a form that it keeps.
 
 Templates silently drop text: a second system message, earlier tool calls, a tool's result. So a
 conversation is first rendered with a mark in place of each text, and is changed only as far as is
-needed for every mark to come out.
+needed for every mark to come out. Nothing is moved to the front, where it would end the prefix that
+the prompt shares with the last one.
 """
 
 import itertools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,7 @@ from blockdraft.errors import BlockdraftError
 from blockdraft.text.template import ChatTemplate, Message, Messages
 
 Variables = Mapping[str, Any]
-_Rewrite = Callable[[Messages], Messages]
+_Plan = Sequence[Callable[[Messages], Messages]]
 
 _MARK = "7301946{}5028"  # Digits pass through any filter.
 _MARKS = re.compile(_MARK.format(r"(\d{7})"))
@@ -33,26 +34,41 @@ def render_whole(template: ChatTemplate, messages: Messages, variables: Variable
     if len(messages) == 1 and messages[0]["role"] == "user":
         return template.render(messages, variables)
 
+    roles = {message["role"] for message in messages[_count_first_system(messages) :]}
+    if "system" in roles and not _keeps_late_system(template, variables):
+        messages = _late_system_in_place(messages)
+
     marked, owners = _marked(messages)
     refusal: BlockdraftError | None = None
-    tried: list[Messages] = []
-    for plan in _plans(template.source):
-        if (attempt := _rewritten(marked, plan)) in tried:
-            continue
-        tried.append(attempt)
+    for plan in _plans(marked, template.source):
         try:
-            found = set(map(int, _MARKS.findall(template.render(attempt, variables))))
+            _check_marks(template.render(_rewritten(marked, plan), variables), owners)
         except BlockdraftError as error:
             refusal = error
-            continue
-        if not (lost := [owner for mark, owner in enumerate(owners) if mark not in found]):
+        else:
             return template.render(_rewritten(messages, plan), variables)
-        refusal = BlockdraftError(
+    assert refusal
+    raise refusal
+
+
+def _check_marks(text: str, owners: Sequence[str]) -> None:
+    found = set(map(int, _MARKS.findall(text)))
+    if lost := [owner for mark, owner in enumerate(owners) if mark not in found]:
+        raise BlockdraftError(
             f"the model's chat template leaves out a message with the role {lost[0]!r:.40}; "
             "give its text in a user message"
         )
-    assert refusal
-    raise refusal
+
+
+def _keeps_late_system(template: ChatTemplate, variables: Variables) -> bool:
+    """Whether system messages stay where they are, between any turns."""
+    roles = ("system", "user", "system", "assistant", "system", "user")
+    sample = [{"role": role, "content": _MARK.format(f"{n:07}")} for n, role in enumerate(roles)]
+    with suppress(BlockdraftError):
+        return [*map(int, _MARKS.findall(template.render(sample, variables)))] == [
+            *range(len(roles))
+        ]
+    return False
 
 
 def _marked(messages: Messages) -> tuple[Messages, list[str]]:
@@ -90,7 +106,7 @@ def _offer_tools(
         return messages, listed
     listing = _TOOL_INSTRUCTIONS.format("\n".join(map(_json, variables["tools"])))
     first = _joined([*system, {"role": "system", "content": listing}])
-    return [*first, *messages[len(system) :]], {**variables, "tools": None}
+    return [first, *messages[len(system) :]], {**variables, "tools": None}
 
 
 def _with_tools_listed(
@@ -116,77 +132,155 @@ def _completed(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"type": "function", "function": {**function, **missing}}
 
 
-def _plans(source: str) -> list[Sequence[_Rewrite]]:
-    """From no change at all to a conversation of alternating user and assistant text."""
+def _plans(messages: Messages, source: str) -> Iterator[_Plan]:
+    """From no change at all to a conversation of alternating user and assistant text.
+
+    Each rewrite mends one habit of templates, and touches only the messages that meet it. So one
+    that a new message calls for leaves the earlier ones, and their place in a cache, as they were.
+    """
 
     def calls_as_text(messages: Messages) -> Messages:
         return [_with_written_calls(m, source) if "tool_calls" in m else m for m in messages]
 
-    for_tools: list[list[_Rewrite]] = [
-        [],
-        [_one_call_a_turn],
-        [calls_as_text],
-        [calls_as_text, _results_from_user, _joined],
+    choices: list[list[_Plan]] = [
+        [
+            [],
+            [_text_before_calls],
+            [_one_call_a_turn],
+            [_text_before_calls, _one_call_a_turn],
+            [calls_as_text],
+            [calls_as_text, _results_from_user],
+        ],
+        [[], [_one_first_system], [_one_first_system, _first_system_from_user]],
+        [[], [_user_within_result]],
+        [[], [_alternating]],
     ]
-    for_system: list[list[_Rewrite]] = [[], [_one_system], [_one_system, _system_from_user]]
-    return [[*first, *then] for first, then in itertools.product(for_tools, for_system)]
+    return _distinct(messages, choices)
 
 
-def _rewritten(messages: Messages, plan: Sequence[_Rewrite]) -> Messages:
+def _distinct(messages: Messages, choices: Sequence[Sequence[_Plan]]) -> Iterator[_Plan]:
+    """One plan from each of `choices` in turn, but for those that come to the same."""
+    if not choices:
+        yield []
+        return
+    seen: list[Messages] = []
+    for plan in choices[0]:
+        if (result := _rewritten(messages, plan)) not in seen:
+            seen.append(result)
+            yield from ([*plan, *rest] for rest in _distinct(result, choices[1:]))
+
+
+def _rewritten(messages: Messages, plan: _Plan) -> Messages:
     for rewrite in plan:
         messages = rewrite(messages)
     return messages
 
 
-def _joined(messages: Messages) -> Messages:
-    """Neighbours of one role become one message."""
-    runs = [[*run] for _, run in itertools.groupby(messages, lambda message: message["role"])]
-    return [
-        {**run[-1], "content": "\n\n".join(m["content"] for m in run if m["content"])}
-        for run in runs
-    ]
+def _joined(messages: Messages) -> Message:
+    return {**messages[0], "content": "\n\n".join(m["content"] for m in messages if m["content"])}
 
 
-def _one_system(messages: Messages) -> Messages:
-    system = [message for message in messages if message["role"] == "system"]
-    return [*_joined(system), *(message for message in messages if message["role"] != "system")]
+def _runs(messages: Messages, goes_on: Callable[[Message, Message], bool]) -> list[list[Message]]:
+    """`goes_on` gets a run's first message, and the one that may join it."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        if runs and goes_on(runs[-1][0], message):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return runs
 
 
-def _system_from_user(messages: Messages) -> Messages:
+def _count_first_system(messages: Messages) -> int:
+    return next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
+
+
+def _one_first_system(messages: Messages) -> Messages:
+    count = _count_first_system(messages)
+    return [_joined(messages[:count]), *messages[count:]] if count else messages
+
+
+def _first_system_from_user(messages: Messages) -> Messages:
     if messages[0]["role"] != "system":
         return messages
     count = 1 + (len(messages) > 1 and messages[1]["role"] == "user")
-    return [*_joined([{**m, "role": "user"} for m in messages[:count]]), *messages[count:]]
+    return [{**_joined(messages[:count]), "role": "user"}, *messages[count:]]
+
+
+def _late_system_in_place(messages: Messages) -> Messages:
+    """Such a message joins the user's text or the result before it, or else the user's after it.
+
+    As a turn of the user's it would make some templates drop the reasoning of all turns before.
+    """
+
+    def goes_on(first: Message, message: Message) -> bool:
+        if message["role"] == "system":
+            return first["role"] != "assistant"
+        return (first["role"], message["role"]) == ("system", "user")
+
+    def labelled(message: Message) -> Message:
+        if message["role"] != "system":
+            return message
+        return {"role": "user", "content": f"System message: {message['content']}"}
+
+    count = _count_first_system(messages)
+    runs = _runs(messages[count:], goes_on)
+    return [*messages[:count], *(_joined([*map(labelled, run)]) for run in runs)]
+
+
+def _alternating(messages: Messages) -> Messages:
+    def goes_on(first: Message, message: Message) -> bool:
+        is_text = "tool_calls" not in first and "tool_calls" not in message
+        role = first["role"]
+        return is_text and role == message["role"] and role in ("user", "assistant")
+
+    return [*map(_joined, _runs(messages, goes_on))]
+
+
+def _user_within_result(messages: Messages) -> Messages:
+    """Mistral's templates let only the assistant speak after a result."""
+
+    def joined(run: Messages) -> Message:
+        return _joined([run[0], *({"content": f"User message: {m['content']}"} for m in run[1:])])
+
+    runs = _runs(messages, lambda first, m: (first["role"], m["role"]) == ("tool", "user"))
+    return [*map(joined, runs)]
 
 
 def _results_from_user(messages: Messages) -> Messages:
-    def said(result: Message) -> Message:
-        text = f"<tool_response>\n{result['content']}\n</tool_response>"
-        return {"role": "user", "content": text}
+    def said(results: Messages) -> Message:
+        texts = [f"<tool_response>\n{result['content']}\n</tool_response>" for result in results]
+        return {"role": "user", "content": "\n\n".join(texts)}
 
-    return [said(message) if message["role"] == "tool" else message for message in messages]
+    runs = _runs(messages, lambda first, message: first["role"] == message["role"] == "tool")
+    return [said(run) if run[0]["role"] == "tool" else run[0] for run in runs]
+
+
+def _text_before_calls(messages: Messages) -> Messages:
+    """Text beside calls gets a turn of its own."""
+    turns: list[Message] = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            turns.append({key: value for key, value in message.items() if key != "tool_calls"})
+            turns.append(_calling(message["tool_calls"]))
+        else:
+            turns.append(message)
+    return turns
 
 
 def _one_call_a_turn(messages: Messages) -> Messages:
-    """Text beside calls gets a turn of its own, and each call is followed by its result."""
+    """Each call is followed by its result."""
     turns: list[Message] = []
-    waiting: dict[object, Message] = {}  # Calls whose results have not come yet, by id.
-    for message in messages:
-        if message["role"] == "tool" and waiting:
-            given = str(message.get("tool_call_id"))
-            turns += [waiting.pop(given if given in waiting else next(iter(waiting))), message]
-            continue
-        turns += waiting.values()
-        waiting = {}
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        if rest["content"].strip() or "tool_calls" not in message:
-            turns.append(rest)
-            rest = {"role": message["role"], "content": ""}
-        for number, call in enumerate(message.get("tool_calls", ())):
-            name = str(call.get("id"))
-            waiting[number if name in waiting else name] = {**rest, "tool_calls": [call]}
-            rest = {"role": message["role"], "content": ""}
-    return [*turns, *waiting.values()]
+    for first, *results in _runs(messages, lambda _, message: message["role"] == "tool"):
+        calls = first.get("tool_calls", ())
+        heads = [{**first, "tool_calls": calls[:1]} if calls else first]
+        heads += [_calling([call]) for call in calls[1:]]
+        turns += filter(None, itertools.chain(*itertools.zip_longest(heads, results)))
+    return turns
+
+
+def _calling(calls: Sequence[Any]) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _with_written_calls(message: Message, source: str) -> Message:
