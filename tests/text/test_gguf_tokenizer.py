@@ -122,13 +122,16 @@ def test_sentencepiece(rebuilt, prefixed):
     check()
 
 
-def test_templates_and_the_start_token(rebuilt, small):
+@pytest.mark.parametrize("opening", ["{{ bos_token }}", ""])
+def test_a_prompt_has_one_start_token_if_the_file_asks_for_it(rebuilt, small, opening):
     start = small.token_to_id("<s>")
     values = converted(small, "llama-bpe") | {"bos_token_id": start}
-    source = "{{ bos_token }}{{ messages[0].content }}"
+    source = opening + "{{ messages[0].content }}"
     tokenizer = rebuilt([{"name": "default", "template": source}], **values)
     assert tokenizer.encode("a") == tokenizer.encode("a", raw=True) == [start, 64]
-    assert rebuilt(**values, add_bos_token=False).encode("a", raw=True) == [64]
+    tokenizer = rebuilt(source, **values, add_bos_token=False)
+    assert tokenizer.encode("a", raw=True) == [64]
+    assert tokenizer.encode("a") == [start] * bool(opening) + [64]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, parts: Parts) -> None:
-        self.inner, self._named_tokens, self._templates, self._end_tokens = parts
+        self.inner, self._named_tokens, self._templates, self._end_tokens, self._start = parts
         self.inner.no_truncation()
         self.inner.no_padding()
         texts = [*self._templates.values(), *self._named_tokens.values()]
@@ -152,7 +152,10 @@ class Tokenizer:
             raise BlockdraftError("a suffix needs a raw prompt; make it one, or drop the suffix")
         if template:
             text = self._render(template, messages, variables, continue_final, limit)
-            return self.encode_text(text, limit=limit)
+            tokens = self.encode_text(text, limit=limit)
+            if self._start is not None and tokens[:1] != [self._start]:
+                tokens.insert(0, self._start)
+            return tokens
         if [message["role"] for message in messages] != ["user"]:
             raise BlockdraftError("without a chat template, a prompt must be a single text")
         text = messages[0]["content"] or ""

@@ -15,6 +15,7 @@ class Parts(NamedTuple):
     named_tokens: Mapping[str, str]  # Such as "bos_token", which templates read.
     templates: Mapping[str, str]  # By name: "default", and perhaps "tool_use".
     end_tokens: frozenset[int] = frozenset()  # Beside "eos_token".
+    start_token: int | None = None  # Opens a conversation, whether or not its template writes it.
 
 
 def sentencepiece_decoder(*, strips_prefix: bool) -> tokenizers.decoders.Decoder:

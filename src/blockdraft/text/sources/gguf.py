@@ -40,7 +40,8 @@ def read_gguf(file: GgufFile) -> Parts:
     named = {name: vocabulary.tokens[token] for name, token in ids.items() if token is not None}
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = {name: file.metadata[key] for name, key in keys.items() if key in file.metadata}
-    return Parts(inner, named, templates, vocabulary.end_tokens())
+    start = next(iter(inner.encode("").ids), None)  # As in llama.cpp, add_bos_token holds in chat.
+    return Parts(inner, named, templates, vocabulary.end_tokens(), start)
 
 
 class _Vocabulary:
