@@ -5,6 +5,7 @@ import tiny
 from ggufs import save_gguf
 
 from blockdraft import BlockdraftError
+from blockdraft.api.loading import Model, Placement
 
 
 @pytest.fixture(params=["folder", "gguf"])
@@ -22,6 +23,11 @@ def forbidding(request, reference, tmp_path):
 
 def test_they_are_read_as_far_as_the_vocabulary_goes(forbidding):
     assert tiny.native(forbidding([3, 70, tiny.VOCAB])).identity.suppressed_tokens == {3, 70}
+
+
+def test_pytorch_reads_them_too(reference, tmp_path):
+    tiny.edit_json(tiny.save(reference, tmp_path) / "generation_config.json", suppress_tokens=[3])
+    assert Model.load(tmp_path, Placement("torch")).target.identity.suppressed_tokens == {3}
 
 
 def test_a_list_of_other_things_is_refused(forbidding):

@@ -17,6 +17,7 @@ from blockdraft.engine.protocols import Cache, Segment, TargetOutput
 from blockdraft.engine.sampling import Sampling
 from blockdraft.engine.tree import Tree
 from blockdraft.formats.fields import Fields
+from blockdraft.models.generation import suppressed_tokens
 from blockdraft.models.identity import Identity, fingerprint, norms_fingerprint
 from blockdraft.system import available_memory
 
@@ -164,10 +165,12 @@ def _uniform(config: Any, name: str) -> Any:
 
 def _identify(model: Any, config: Any, name: str) -> Identity:
     parameters = dict(model.named_parameters())
-    eos_tokens: frozenset[int] = frozenset()
-    for source in (model.config, config, getattr(model, "generation_config", None)):
-        values = Fields({"eos_token_id": getattr(source, "eos_token_id", None)}, name)
-        eos_tokens |= frozenset(values.integers("eos_token_id", ()))
+    settings = [
+        Fields(
+            {key: getattr(source, key, None) for key in ("eos_token_id", "suppress_tokens")}, name
+        )
+        for source in (model.config, config, getattr(model, "generation_config", None))
+    ]
     heads = _uniform(config, "num_attention_heads") or 1
 
     def read(key: str, rows: slice) -> Floats:
@@ -186,5 +189,6 @@ def _identify(model: Any, config: Any, name: str) -> Identity:
         head_dim=_uniform(config, "head_dim") or config.hidden_size // heads,
         layers=config.num_hidden_layers,
         max_positions=getattr(config, "max_position_embeddings", None) or _UNLIMITED_POSITIONS,
-        eos_tokens=eos_tokens,
+        eos_tokens=frozenset(x for each in settings for x in each.integers("eos_token_id", ())),
+        suppressed_tokens=suppressed_tokens(settings, config.vocab_size),
     )
