@@ -1,5 +1,6 @@
 """What `--model` names, found on this machine but not yet loaded."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from blockdraft.models.checkpoint import TargetCheckpoint
 from blockdraft.models.generation import sampling_defaults
 from blockdraft.models.sources.folder import base_folder
 from blockdraft.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
@@ -23,6 +26,8 @@ class Source:
         self._base = self.path if self.gguf else base_folder(self.path)
         if not self.gguf:
             Fields.read(self._base / "config.json")  # Its absence best shows a wrong folder.
+        elif not self.name.endswith(self.path.name):
+            logger.info("using %s from %s", self.path.name, self.name)
 
     def checkpoint(self) -> TargetCheckpoint:
         return TargetCheckpoint(self.name, self.gguf or self.path)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from blockdraft.errors import BlockdraftError
@@ -13,6 +13,10 @@ DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
 _COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.I)
 _DRAFTER = re.compile("dflash|dspark|draft", re.I)
 _TYPE = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f16|f32|mxfp4\w*)(?=[.-])", re.I)
+# All that differs between the names of one model's files.
+_VARIANT = re.compile(
+    rf"{_TYPE.pattern}|\b(fp16|fp32|ud|i1|imat|imatrix)\b|\d{{5}}-of-\d{{5}}|[\W_]", re.I
+)
 
 
 class Wanted(NamedTuple):
@@ -32,14 +36,20 @@ def drafters_in(place: str) -> Wanted:
 def matching_gguf(files: Sequence[str], tag: str, wanted: Wanted) -> str | None:
     """The model with `tag` as a whole word of its name; without one, the usual or the only one."""
     models = _named(files, wanted)
+    if tag in models:
+        return tag
     for kind in [tag] if tag else DEFAULT_TYPES:
         word = re.compile(rf"(?<![a-z0-9]){re.escape(kind)}(?=[./-]|$)", re.I)
         if found := [*filter(word.search, models)]:
+            _require_one_model(found, f"{kind} fits", wanted)
             return min(found, key=len)
     return models[0] if len(models) == 1 and not tag else None
 
 
-def choose_gguf(files: Sequence[str], tag: str, place: object, wanted: Wanted) -> str:
+def choose_gguf(files: Sequence[str], tag: str, place: str | Path, wanted: Wanted) -> str:
+    """`place` is a repository, which is about one model, or a folder, which need not be."""
+    if isinstance(place, Path):
+        _require_one_model(_named(files, wanted), f"{place} holds", wanted)
     if name := matching_gguf(files, tag, wanted):
         return name
     if not (models := _named(files, wanted)):
@@ -53,7 +63,15 @@ def choose_gguf(files: Sequence[str], tag: str, place: object, wanted: Wanted) -
     )
 
 
+def _require_one_model(files: Sequence[str], subject: str, wanted: Wanted) -> None:
+    if len({_VARIANT.sub("", PurePosixPath(name).name).lower() for name in files}) > 1:
+        raise BlockdraftError(
+            f"{subject} more than one {wanted.noun}; name one of {', '.join(files):.600}"
+        )
+
+
 def _named(files: Sequence[str], wanted: Wanted) -> list[str]:
     """One name for each model: that of its first part."""
     names = [name for name in files if name.lower().endswith(".gguf")]
-    return sorted({part_names(x)[0] for x in names if wanted.is_named(PurePosixPath(x).name)})
+    named = sorted({part_names(x)[0] for x in names if wanted.is_named(PurePosixPath(x).name)})
+    return [name for name in named if not _DRAFTER.search(name)] or named
