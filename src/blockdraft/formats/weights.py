@@ -63,7 +63,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def weight(self, name: str) -> Weight:
-        """It may map the file, whose pages are then released with it."""
+        """It may map the file, whose pages are then released with it. To keep it, make a Table."""
 
     def stored_name(self, name: str) -> str:
         """What the files call a weight, or would."""

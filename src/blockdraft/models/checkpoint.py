@@ -1,11 +1,11 @@
 """A model on disk, opened but not loaded: its spec, its weights, and its tables' rows."""
 
-from functools import cached_property
 from pathlib import Path
 
 from blockdraft.arrays import Array, Ints
 from blockdraft.formats.gguf.reader import GgufFile
-from blockdraft.formats.weights import FLOAT_FORMATS, Weight
+from blockdraft.formats.table import Table
+from blockdraft.formats.weights import FLOAT_FORMATS
 from blockdraft.models.identity import Identity, fingerprint, norms_fingerprint
 from blockdraft.models.sources.folder import read_folder
 from blockdraft.models.sources.gguf import read_gguf
@@ -18,6 +18,7 @@ class TargetCheckpoint:
     def __init__(self, name: str, source: Path | GgufFile) -> None:
         contents = read_folder(source) if isinstance(source, Path) else read_gguf(source)
         self.spec, self.weights = spec, weights = contents.spec, contents.weights
+        self.embedding, self._head = Table(weights.weight(EMBEDDING)), Table(weights.weight(HEAD))
         self.is_quantized = any(weights.format_of(x) not in FLOAT_FORMATS for x in spec.shapes())
         names = [name for name in spec.shapes() if ".experts." not in name]  # As PyTorch has them.
         mixers = [layer.mixer.body for layer in spec.layers]
@@ -38,13 +39,8 @@ class TargetCheckpoint:
             suppressed_tokens=contents.suppressed_tokens,
         )
 
-    @cached_property
-    def embedding(self) -> Weight:
-        """It stays mapped, so only the rows in use take memory."""
-        return self.weights.weight(EMBEDDING)
-
     def embedding_rows(self, tokens: Ints) -> Array:
         return self.embedding[tokens].values()
 
     def head_rows(self, tokens: Ints) -> Array:
-        return self.weights.weight(HEAD)[tokens].values()
+        return self._head[tokens].values()

@@ -6,13 +6,14 @@ from blockdraft._kernels import Activation, Epilogue, Program
 from blockdraft.arrays import Ints
 from blockdraft.backends.native.activations import Activations, buffer
 from blockdraft.backends.native.packing import Packer
+from blockdraft.formats.table import Table
 from blockdraft.models.spec import InputBranch, LayerInputs
 
 
 class LayerEmbedding:
     def __init__(self, spec: LayerInputs, packer: Packer, x: Activations) -> None:
         self._spec = spec
-        self._table = packer.checkpoint.weight(spec.table.name)  # It stays mapped.
+        self._table = Table(packer.checkpoint.weight(spec.table.name))
         self._projection = packer.matrix(spec.projection)
         self._norm = packer.norm(spec.norm) * np.float32(0.5**0.5)
         self._rows = x.layer_inputs = buffer(spec.projection.outputs)
