@@ -67,6 +67,14 @@ def test_scarce_memory_means_fewer_rows_at_a_time(folder, passes, monkeypatch):
     assert len(llm.generate_batch(PROMPTS[:4], max_tokens=4)) == 4 and max(passes) == 1
 
 
+def test_a_prompt_that_waits_for_memory_still_gets_its_shared_start(folder, monkeypatch):
+    llm = LLM(folder, "none", threads=1)
+    monkeypatch.setattr("blockdraft.api.scheduler.default_memory", lambda target: 0)
+    prompts = [start + end for start in (SHARED, SHARED[::-1]) for end in "abc"]
+    answers = llm.generate_batch(prompts, max_tokens=4)
+    assert {x.cached_tokens for x in answers} == {len(f"^user\n{SHARED}")}
+
+
 def test_a_bad_prompt_is_named_before_any_runs_or_takes_its_answers_place(llm, passes):
     prompts = ["One", "x" * 600, {"prompt": "Three", "max_tokens": 1}, {"max_tokens": 1}]
     with pytest.raises(BlockdraftError, match=r"prompts\[1\].*shorten it"):

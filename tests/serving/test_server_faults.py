@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from servers import eventually, fetch, metric, send, server_thread
 
 from blockdraft import BlockdraftError
+from blockdraft.engine.loop import Engine
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.serving.guard import shape
 from blockdraft.serving.limits import Limits
@@ -32,10 +33,14 @@ class Gate(Proposer):
     def __init__(self):
         super().__init__()
         self.opened, self.reached, self.faults = threading.Event(), threading.Event(), []
+        self.closed = []  # The lengths of the answers, as they left the engine.
 
     def open(self, job):
         if self.faults:
             raise self.faults.pop()
+
+    def close(self, job):
+        self.closed.append(len(job.output))
 
     def propose(self, jobs, max_rows):
         self.reached.set()
@@ -89,6 +94,36 @@ def test_answers_wait_for_cache_memory_and_end_where_it_does(model):
         assert both.getresponse().status == 200
         longest = json.loads(fetch(port, PATH, BODY | {"max_tokens": 32_000})[1])
         assert longest["usage"]["total_tokens"] == 450
+
+
+def test_an_answer_without_a_limit_does_not_shut_out_a_short_one(model):
+    with gated(model, cache_bytes=model.target.cache_bytes(450)) as (gate, port):
+        endless = send(port, PATH, BODY | {"max_tokens": -1})
+        assert gate.reached.wait(60)
+        short = send(port, PATH, BODY | {"max_tokens": 2})
+        eventually(lambda: metric(port, "waiting") == 1)
+        gate.opened.set()
+        assert [each.getresponse().status for each in (short, endless)] == [200, 200]
+        assert gate.closed == [2, 448]
+
+
+def test_a_paused_answer_is_reported_and_ends_with_the_same_text(model, monkeypatch):
+    body, pause = BODY | {"n": 2, "seed": 1, "max_tokens": 320}, Engine.pause
+    with gated(model) as (gate, port):
+        gate.opened.set()
+        expected = json.loads(fetch(port, PATH, body)[1])
+    with gated(model, cache_bytes=(memory := model.target.cache_bytes(600))) as (gate, port):
+        monkeypatch.setattr(Engine, "pause", lambda *x: (pause(*x), gate.opened.clear()))
+        both = send(port, PATH, body)
+        eventually(lambda: metric(port, "running") + metric(port, "waiting") == 2)
+        gate.opened.set()
+        eventually(lambda: metric(port, "paused") == 1)
+        assert metric(port, "running") == metric(port, "waiting") == 1
+        assert 0 < metric(port, "cache_bytes") < memory
+        gate.opened.set()
+        answer = json.load(both.getresponse())
+        assert (answer["choices"], answer["usage"]) == (expected["choices"], expected["usage"])
+        assert metric(port, "paused") == metric(port, "cache_bytes") == 0
 
 
 def test_a_cache_too_small_for_any_answer_is_refused_at_the_start(model):

@@ -118,7 +118,7 @@ def test_leaving_a_stream_cancels_its_request(llm):
     for _ in llm.stream("Hi", max_tokens=400, logit_bias={tiny.EOS: -100}):
         break
     llm.generate("Hi", max_tokens=1)
-    assert not llm._driver._generator.engine.jobs
+    assert not llm._scheduler.generator.engine.jobs
 
 
 def test_threads_can_share_one_instance(llm):

@@ -1,16 +1,14 @@
 """Answering many prompts: several at a time, in order, with what they share computed once."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
-from blockdraft.api.driver import Driver
-from blockdraft.api.generation import Chunk, Completion
-from blockdraft.backends.protocols import LoadedTarget
+from blockdraft.api.generation import Completion
+from blockdraft.api.scheduler import Scheduler, Ticket
 from blockdraft.engine.prefixes import PrefixCache
-from blockdraft.engine.request import Job, Request, most_cache_bytes
+from blockdraft.engine.request import Job, Request
 from blockdraft.errors import BlockdraftError
 
 _CONCURRENCY = 16  # With their guesses, enough tokens for a pass to be compute-bound.
@@ -22,55 +20,46 @@ class Task(NamedTuple):
     settings: dict[str, Any]  # For `Generator.submit`.
 
 
-@dataclass(eq=False)
-class _Answer:
-    result: Completion | Exception | None = None
-    cache_bytes: int = 0
-    cancel: Callable[[], None] = lambda: None
-
-
 class _SharedPrefix(PrefixCache):
     """Keeps the KV cache of one request, which only prefills the shared prefix."""
 
     request: Request | None = None
 
-    def bookmarks(self, job: Job) -> list[int]:
-        return super().bookmarks(job) if job.request is self.request else []
+    def keeps(self, request: Request) -> bool:
+        return request is self.request
 
     def store(self, job: Job) -> None:
-        if job.request is self.request:
-            self._entries.clear()
-            super().store(job)
+        self._entries.clear()
+        super().store(job)
 
 
 class Batch:
-    def __init__(self, driver: Driver, target: LoadedTarget) -> None:
-        self._driver, self._target = driver, target
-        memory = target.available_memory()
-        self._prefix = _SharedPrefix(memory // 4)
-        self._most_bytes = memory // 4  # Caches grow by doubling.
-        self._running: set[_Answer] = set()
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, target = scheduler, scheduler.generator.model.target
+        self._prefix = _SharedPrefix(target.available_memory() // 4)
+        self._at_once = min(_CONCURRENCY, target.batch_size)
+        self._submitted: list[Ticket] = []
 
     def run(
         self, tasks: Iterable[Task | BlockdraftError]
     ) -> Iterator[Completion | BlockdraftError]:
-        """Reads `tasks` only as there is room to run them. A failed task yields its error."""
-        answers = deque[_Answer]()
+        """Reads `tasks` only as earlier ones end. A failed task yields its error."""
+        answers = deque[Ticket | BlockdraftError]()
         try:
             for task, following in pairwise(chain(tasks, [None])):
                 if isinstance(task, Task):
                     if isinstance(following, Task):
                         self._share(task.request, following.request)
-                    answers.append(self._start(task))
+                    answers.append(self._submit(task))
                 else:
-                    answers.append(_Answer(task))
-                while answers and answers[0].result:
+                    answers.append(task)
+                while answers and (not isinstance(answers[0], Ticket) or answers[0].outcome):
                     yield self._result(answers.popleft())
             while answers:
                 yield self._result(answers.popleft())
         finally:
-            for answer in [*self._running]:
-                answer.cancel()
+            for ticket in self._submitted:
+                ticket.abandoned = True
 
     def _share(self, request: Request, following: Request) -> None:
         """Prefill the prefix that two requests share, unless nearly all of it is cached."""
@@ -78,35 +67,29 @@ class Batch:
         shared = _common(request.prompt[:-1], following.prompt[:-1])
         known = len(saved) if _common(saved, request.prompt[:-1]) == len(saved) else 0
         if shared >= known + _SHORTEST_PREFIX:
+            # Those that wait for memory have yet to copy the prefix that this one replaces.
+            self._scheduler.run_until(lambda: all(ticket.job for ticket in self._unfinished()))
             reading = Request(request.prompt[:shared], 1, cache_salt=request.cache_salt)
             self._prefix.request = reading
-            self._result(self._start(Task(reading, {})))
+            self._result(self._submit(Task(reading, {})))
 
-    def _start(self, task: Task) -> _Answer:
-        request, most = task.request, min(_CONCURRENCY, self._target.batch_size)
-        answer = _Answer(None, most_cache_bytes(self._target, request))
+    def _unfinished(self) -> list[Ticket]:
+        return [ticket for ticket in self._submitted if not ticket.outcome]
 
-        def has_room() -> bool:
-            running = [*self._running, answer]
-            fits = sum(x.cache_bytes for x in running) <= self._most_bytes
-            return (fits and len(running) <= most) or len(running) == 1
+    def _submit(self, task: Task) -> Ticket:
+        self._scheduler.run_until(lambda: len(self._unfinished()) < self._at_once)
+        ticket = self._scheduler.submit(task.request, prefixes=self._prefix, **task.settings)
+        self._submitted = [*self._unfinished(), ticket]
+        return ticket
 
-        def listen(news: Chunk | Exception) -> None:
-            if result := news if isinstance(news, Exception) else news.completion:
-                answer.result = result
-                self._running.discard(answer)
-
-        self._driver.run_until(has_room)
-        self._running.add(answer)
-        answer.cancel = self._driver.submit(request, listen, prefixes=self._prefix, **task.settings)
-        return answer
-
-    def _result(self, answer: _Answer) -> Completion | BlockdraftError:
-        self._driver.run_until(lambda: answer.result)
-        if isinstance(answer.result, Completion | BlockdraftError):
-            return answer.result
-        assert answer.result
-        raise answer.result
+    def _result(self, answer: Ticket | BlockdraftError) -> Completion | BlockdraftError:
+        if not isinstance(answer, Ticket):
+            return answer
+        self._scheduler.run_until(lambda: answer.outcome)
+        if isinstance(answer.outcome, Completion | BlockdraftError):
+            return answer.outcome
+        assert answer.outcome
+        raise answer.outcome
 
 
 def _common(a: Sequence[int], b: Sequence[int]) -> int:

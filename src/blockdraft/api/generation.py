@@ -112,9 +112,9 @@ class Generator:
             for event in self.engine.step():
                 self._deliver(event)
         except BaseException as error:
-            # An interrupted step may have left any job half advanced.
+            # An interrupted step may have left any running job half advanced.
             cause = error if isinstance(error, Exception) else BlockdraftError("interrupted")
-            for job, progress in list(self._progress.items()):
+            for job, progress in [pair for pair in self._progress.items() if not pair[0].paused]:
                 job.error = cause
                 self.cancel(job)
                 progress.listener(cause)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
 from blockdraft.api.batch import Batch, Task
-from blockdraft.api.driver import Driver
 from blockdraft.api.generation import Chunk, Completion, Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Name, Placement
 from blockdraft.api.options import Options, build_request, prompt_tokens, stop_strings
+from blockdraft.api.scheduler import Scheduler
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.tokenizer import Prompt
 
@@ -56,7 +56,7 @@ class LLM:
         placement = Placement(backend, device, threads, compile, quantize)
         self._model = Model.load(model, placement, tokenizer)
         proposer = self._model.proposer(drafter, lookup=lookup, paper=paper)
-        self._driver = Driver(Generator(self._model, proposer, prefix_cache_mb << 20))
+        self._scheduler = Scheduler(Generator(self._model, proposer, prefix_cache_mb << 20))
 
     @property
     def context_length(self) -> int:
@@ -85,7 +85,7 @@ class LLM:
         checked before any is answered.
         """
         tasks = list(_unless_failed(self._tasks(prompts, options)))
-        return list(_unless_failed(Batch(self._driver, self._model.target).run(tasks)))
+        return list(_unless_failed(Batch(self._scheduler).run(tasks)))
 
     def stream_batch(
         self, prompts: Prompts, **options: Unpack[Options]
@@ -94,7 +94,7 @@ class LLM:
 
         A prompt that fails yields its error in place of an answer, and the others continue.
         """
-        return Batch(self._driver, self._model.target).run(self._tasks(prompts, options))
+        return Batch(self._scheduler).run(self._tasks(prompts, options))
 
     def _task(self, prompt: Prompt, options: Options) -> Task:
         request = build_request(self._model, prompt, options)
@@ -112,18 +112,17 @@ class LLM:
 
     def _chunks(self, task: Task) -> Iterator[Chunk]:
         results = deque[Chunk | Exception]()
-        cancel = self._driver.submit(task.request, results.append, **task.settings)
+        ticket = self._scheduler.submit(task.request, results.append, **task.settings)
         try:
             while True:
-                self._driver.run_until(lambda: results)
+                self._scheduler.run_until(lambda: results)
                 if isinstance(result := results.popleft(), Exception):
                     raise result
                 yield result
                 if result.completion:
                     return
-        except BaseException:
-            cancel()  # The garbage collector may bring us here in mid-step.
-            raise
+        finally:
+            ticket.abandoned = True  # The garbage collector may bring us here in mid-step.
 
 
 def _unless_failed(results: Iterable[T | BlockdraftError]) -> Iterator[T]:

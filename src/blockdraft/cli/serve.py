@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from blockdraft.api.scheduler import default_memory
 from blockdraft.cli.flags import ModelFlags, grouped
 from blockdraft.cli.terminal import note
 from blockdraft.errors import BlockdraftError, require_extra
@@ -37,9 +38,7 @@ def serve(
     ] = Limits.waiting,
     cache_mb: Annotated[
         int | None,
-        Option(
-            min=1, help="Memory for running requests' KV cache; by default a third of what is free."
-        ),
+        Option(min=1, help="Memory for running answers; by default a third of what is free."),
     ] = None,
     prefix_cache_mb: Annotated[
         int | None,
@@ -72,7 +71,7 @@ def serve(
     model = source.load()
     proposer = source.proposer(model)
     target, free = model.target, model.target.available_memory()
-    cache_bytes = cache_mb << 20 if cache_mb else free // 3
+    cache_bytes = cache_mb << 20 if cache_mb else default_memory(target)
     prefix_tokens = min(_PREFIX_TOKENS, max(2 * target.max_positions, _PREFIX_TOKENS // 4))
     prefix_bytes = min(
         _PREFIX_TEXTS * target.cache_bytes(prefix_tokens // _PREFIX_TEXTS), free // 4

@@ -1,16 +1,16 @@
 """The one decoding loop, which the library, the commands and the trainer all drive."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any, NamedTuple, cast
 
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.protocols import Bookmarked, Features, Segment, Target, TargetOutput
+from blockdraft.engine.protocols import Bookmarked, Cache, Features, Segment, Target, TargetOutput
 from blockdraft.engine.request import Job, Request, check_prompt
 from blockdraft.engine.tree import Source, Tree
 
-_RESERVED_OUTPUT = 1024  # A cache starts with room for the prompt and this much, then grows.
+ROOM_TO_GROW = 256  # Tokens that a new cache holds beyond the text, or an eighth of a long one.
 _TREE_ROOM = 64
 _PROMPT_ROWS_BESIDE_DECODING = 48  # Few enough that running streams keep moving.
 
@@ -19,7 +19,7 @@ class Event(NamedTuple):
     """What one step did for one job."""
 
     job: Job
-    tokens: list[int]  # New output; none until the last chunk of the prompt.
+    tokens: list[int]  # New output; none while the text is being read.
     features: Features  # Of the rows just committed.
     sources: list[Source]  # Who first came up with each token.
 
@@ -41,21 +41,24 @@ class Engine:
     def submit(self, request: Request, prefixes: PrefixCache | None = None) -> Job:
         """`prefixes` serve this job in place of the engine's own."""
         check_prompt(self.target, request.prompt)
-        length = len(request.prompt)
-        max_length = min(length + request.max_tokens, self.target.max_positions)
-        cache = self.target.new_cache(min(max_length, length + _RESERVED_OUTPUT) + _TREE_ROOM)
-        job = Job(request, cache, list(request.prompt), max_length)
-        self.proposer.open(job)
-        if prefixes := prefixes or self.prefixes:
-            prefixes.restore(job)
-            self._prefixes_of[job] = prefixes
-            job.cached_tokens = cache.length
-            if isinstance(cache, Bookmarked):
-                job.bookmarks = prefixes.bookmarks(job)
-            for features in job.features:
-                self.proposer.observe(job, [], features)
-        self.jobs.append(job)
+        tokens, max_length = list(request.prompt), request.max_length(self.target)
+        job = Job(request, self._new_cache(len(tokens), max_length), tokens, max_length)
+        self._open(job, prefixes)
+        job.cached_tokens = job.cache.length
         return job
+
+    def pause(self, job: Job) -> None:
+        """Free a job's memory. Its tokens and its rules are all that it needs to go on."""
+        job.paused = True
+        self.cancel(job)
+        del job.cache
+        job.features, job.features_start = deque(), 0  # The prefix cache may own the old ones.
+
+    def resume(self, job: Job, prefixes: PrefixCache | None = None) -> None:
+        """What no prefix cache has kept of its text is read again, as a prompt is."""
+        job.cache = self._new_cache(len(job.tokens), job.max_length)
+        self._open(job, prefixes)
+        job.paused = False
 
     def cancel(self, job: Job) -> None:
         """Drop a job, unless it has already ended."""
@@ -83,7 +86,8 @@ class Engine:
             share = min([share, *(mark - job.cache.length for mark in job.bookmarks)])
             chunk = job.tokens[job.cache.length : job.cache.length + share]
             jobs.append(job)
-            segments.append(_segment(job, Tree.chain(chunk), int(share == job.unread)))
+            is_last = job.cache.length + share == len(job.tokens)
+            segments.append(_segment(job, Tree.chain(chunk), int(is_last)))
             rows += share
         if not jobs:
             return []
@@ -102,6 +106,25 @@ class Engine:
             self.seconds["verify"] += verified - started
             self.seconds["accept"] += time.perf_counter() - verified
         return events
+
+    def _new_cache(self, length: int, max_length: int) -> Cache:
+        expected = min(length + max(ROOM_TO_GROW, length // 8), max_length)
+        cache: Cache = self.target.new_cache(expected + _TREE_ROOM)
+        return cache
+
+    def _open(self, job: Job, prefixes: PrefixCache | None) -> None:
+        if prefixes := prefixes or self.prefixes:
+            prefixes.restore(job)
+        self.proposer.open(job)
+        for features in job.features:
+            self.proposer.observe(job, [], features)
+        if prefixes and prefixes.keeps(job.request):
+            self._prefixes_of[job] = prefixes
+            if isinstance(job.cache, Bookmarked):
+                job.bookmarks = prefixes.bookmarks(job)
+        else:
+            job.features.clear()
+        self.jobs.append(job)
 
     def _make_room(self, job: Job) -> Event | None:
         """Growing a cache is where memory runs out. Done here, that ends only one job."""

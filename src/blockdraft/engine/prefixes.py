@@ -12,7 +12,7 @@ import numpy as np
 
 from blockdraft.arrays import Ints
 from blockdraft.engine.protocols import Cache, Features
-from blockdraft.engine.request import Job
+from blockdraft.engine.request import Job, Request
 
 BLOCK = 64  # Tokens.
 _MAX_ENTRIES = 256
@@ -45,6 +45,10 @@ class PrefixCache:
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self._entries)
+
+    def keeps(self, request: Request) -> bool:
+        """Whether its job is to be stored, and so has to keep features and make bookmarks."""
+        return True
 
     def store(self, job: Job) -> None:
         cache, request = job.cache, job.request
@@ -85,14 +89,14 @@ class PrefixCache:
         return sorted(mark for mark in marks if job.cache.length < mark <= len(prompt))
 
     def restore(self, job: Job) -> None:
-        """Give a new job the cache and the features of the longest known start of its prompt."""
-        prompt, cache = np.array(job.request.prompt), job.cache
+        """Fill a job's empty cache, and its features, with the longest known start of its text."""
+        text, cache = np.array(job.tokens), job.cache
 
         def reusable(entry: _Entry) -> int:
-            length = _matched(entry, job.request.cache_salt, prompt)
+            length = _matched(entry, job.request.cache_salt, text)
             if self._shared:
                 length = int(entry.boundaries[entry.boundaries <= length][-1])
-            return min(length, entry.cache.length, len(prompt) - 1)  # The last token has to run.
+            return min(length, entry.cache.length, len(text) - 1)  # The last token has to run.
 
         found = [(length, entry) for entry in self._entries if (length := reusable(entry))]
         for length, entry in sorted(found, key=lambda pair: -pair[0]):

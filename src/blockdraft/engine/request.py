@@ -17,9 +17,9 @@ FinishReason = Literal["stop", "length"]
 _REWOUND_ROWS = 4096
 
 
-def most_cache_bytes(target: Target[Any], request: "Request") -> int:
-    """What its cache takes if the answer runs to its full length."""
-    return target.cache_bytes(min(len(request.prompt) + request.max_tokens, target.max_positions))
+def rows_to_keep(length: int, window: int | None) -> int:
+    """Enough features to fill a drafter's `window` again, if a later prompt parts near the end."""
+    return min(length, window + _REWOUND_ROWS) if window else length
 
 
 def check_prompt(target: Target[Any], prompt: Sequence[int]) -> None:
@@ -53,17 +53,21 @@ class Request:
     def chosen_by_sampling_alone(self) -> bool:
         return not self.rules and self.top_logprobs is None
 
+    def max_length(self, target: Target[Any]) -> int:
+        return min(len(self.prompt) + self.max_tokens, target.max_positions)
+
 
 @dataclass(eq=False)
 class Job:
     """A request in progress. The newest token is never cached yet: it is the next anchor."""
 
     request: Request
-    cache: Cache
+    cache: Cache  # Deleted while the job is paused.
     tokens: list[int]  # The prompt, then the output.
     max_length: int
     finish_reason: FinishReason | None = None
     error: Exception | None = None  # Ends this job, and no other.
+    paused: bool = False
     steps: int = 0  # Passes after prefill.
     cached_tokens: int = 0  # Of the prompt, taken from the prefix cache.
     bookmarks: list[int] = field(default_factory=list)  # Lengths that the cache has yet to mark.
@@ -78,12 +82,12 @@ class Job:
 
     @property
     def unread(self) -> int:
-        """How many tokens of the prompt are not in the cache yet."""
-        return max(len(self.request.prompt) - self.cache.length, 0)
+        """How many tokens the cache lacks: of the prompt, and after a pause of the output too."""
+        return max(len(self.request.prompt), len(self.tokens) - 1) - self.cache.length
 
     @property
     def prefilling(self) -> bool:
-        return self.cache.length < len(self.request.prompt)
+        return self.unread > 0
 
     @property
     def max_depth(self) -> int:
@@ -91,9 +95,8 @@ class Job:
         return self.max_length - len(self.tokens) - 1 if self.request.speculate else 0
 
     def keep_features(self, newest: Features, window: int | None) -> None:
-        """Enough to fill a drafter's `window` again, if a later prompt parts near the end."""
         self.features.append(newest)
-        needed_from = self.cache.length - window - _REWOUND_ROWS if window else 0
+        needed_from = self.cache.length - rows_to_keep(self.cache.length, window)
         while self.features_start + len(self.features[0]) <= needed_from:
             self.features_start += len(self.features.popleft())
 

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from blockdraft.api.generation import Chunk
 from blockdraft.api.options import stop_strings
+from blockdraft.api.scheduler import Ticket
 from blockdraft.errors import BlockdraftError
 from blockdraft.serving.answers import Answer, Update, answers_to
 from blockdraft.serving.errors import ApiError
@@ -19,7 +20,7 @@ from blockdraft.serving.log import remark
 from blockdraft.serving.protocols.fields import Body
 from blockdraft.serving.reply import Usage
 from blockdraft.serving.task import Planner
-from blockdraft.serving.worker import Ticket, Worker
+from blockdraft.serving.worker import Worker
 
 _AT_ONCE = 16  # Answers. The rest of a long list follow as these end, so others get their turn.
 _PING_SECONDS = 15  # Clients and proxies give up on a stream that is silent while a prompt is read.
@@ -120,8 +121,8 @@ class Exchange(Response):
         raw = bool(self._task.options.get("raw"))
         listener = partial(_hear, asyncio.get_running_loop(), self._results, answer)
         skip = raw and self._task.skip_special_tokens  # A chat's parser needs them, and drops them.
-        self._tickets.append(Ticket(answer.request, self._stop, raw, skip, listener))
-        self._worker.submit(self._tickets[-1])
+        settings = {"stop": self._stop, "raw": raw, "skip_special_tokens": skip}
+        self._tickets.append(self._worker.submit(answer.request, listener, **settings))
 
     def _summary(self) -> str:
         if not all(answer.completion for answer in self._answers):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    cache_bytes: int  # Keys and values of the running jobs, each counted at its full length.
+    cache_bytes: int  # For what the running jobs hold: keys, values and features.
     prefix_cache_bytes: int = 0
     running: int = 32
     waiting: int = 128

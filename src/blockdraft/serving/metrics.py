@@ -1,15 +1,19 @@
 """What /metrics reports."""
 
+import time
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from blockdraft.api.generation import Chunk
+from blockdraft.api.generation import Chunk, Listener
+from blockdraft.api.scheduler import Abandoned, Scheduler, Ticket
 
 _DEEPEST_POSITION = 16
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self.registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -18,10 +22,18 @@ class Metrics:
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(name, meaning, (), "blockdraft", registry=self.registry)
 
-        self.running = gauge("running", "Answers being written.")
-        self.waiting = gauge("waiting", "Answers in the queue.")
-        self.prefix_cache_bytes = gauge("prefix_cache_bytes", "Memory in the prefix cache.")
-        self.ended = counter("answers", "Answers that ended.", "outcome")
+        def tally(name: str, meaning: str, counts: Callable[[Ticket], bool]) -> None:
+            gauge(name, meaning).set_function(lambda: sum(map(counts, scheduler.tickets.copy())))
+
+        tally("running", "Answers being written.", lambda ticket: ticket.running)
+        tally("waiting", "Answers in the queue.", lambda ticket: not ticket.running)
+        tally("paused", "Answers sent back to the queue for memory.", lambda ticket: ticket.paused)
+        held = gauge("cache_bytes", "Memory counted for the running answers.")
+        held.set_function(lambda: scheduler.held_bytes)
+        saved = gauge("prefix_cache_bytes", "Memory in the prefix cache.")
+        if prefixes := scheduler.generator.engine.prefixes:
+            saved.set_function(lambda: prefixes.size)
+        self._ended = counter("answers", "Answers that ended.", "outcome")
         self._tokens = counter(
             "generated_tokens", "Generated tokens, by the source that drafted them.", "source"
         )
@@ -40,7 +52,21 @@ class Metrics:
         )
         self._pass_count = self._token_count = 0
 
-    def observe(self, chunk: Chunk, first_after: float | None) -> None:
+    def recorder(self) -> Listener:
+        """A listener for a request that arrives now."""
+        arrived: float | None = time.monotonic()
+
+        def record(news: Chunk | Exception) -> None:
+            nonlocal arrived
+            if isinstance(news, Exception):
+                self._ended.labels("abandoned" if isinstance(news, Abandoned) else "error").inc()
+            else:
+                self._observe(news, None if arrived is None else time.monotonic() - arrived)
+                arrived = None
+
+        return record
+
+    def _observe(self, chunk: Chunk, first_after: float | None) -> None:
         """`first_after` is how long the request waited, if this is its first chunk."""
         for position, source in enumerate(chunk.sources, 1):
             self._tokens.labels(source).inc()
@@ -54,5 +80,6 @@ class Metrics:
         else:
             self._first_token.observe(first_after)
         if chunk.completion:
+            self._ended.labels(chunk.completion.finish_reason).inc()
             self._prompt_tokens.inc(chunk.completion.prompt_tokens)
             self._cached_tokens.inc(chunk.completion.cached_tokens)
