@@ -51,6 +51,15 @@ FILES = [
     ("a.json", json.dumps([{"role": "teacher", "prompt": text} for text in TEXTS])),
     ("a.jsonl", lines([{"prompt": TEXTS[0]}, {"error": "Timed out"}, {"prompt": TEXTS[1]}])),
     ("a.jsonl", lines([{"error": "Timed out"}, *({"task": text} for text in TEXTS)])),
+    ("a.csv", 'Report\nprompt\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
+    ("a.csv", 'My list\nquestion\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
+    ("a.csv", 'Report\nOf May\n\ntext\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
+    ("a.csv", 'Text\nRow id,prompt\n1,"Café, s\'il vous plaît"\n2,"Say ""hi""; twice"'),
+    ("a.csv", '```csv\nword\nCafé, s\'il vous plaît\n"Say ""hi""; twice"\n```\n'),
+    ("a.csv", '```\nprompt,id\n"Café, s\'il vous plaît",1\n"Say ""hi""; twice",2\n```'),
+    ("a.txt", "\n".join(["```text", *TEXTS, "```"])),
+    ("a.jsonl", f"```json\n{lines(TEXTS)}\n```\n"),
+    ("a.csv", '# By: Ann\n# In: May\nprompt\nCafé, s\'il vous plaît\nprompt\n"Say ""hi""; twice"'),
     ("a.tsv", "id\ttext\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
 ]
 
@@ -225,6 +234,9 @@ def test_a_wrappers_system_prompt_reaches_its_rows(rows, tmp_path):
     ("name", "texts"),
     [
         ("a.csv", ["Hello", "Rewrite this, question", "text"]),
+        ("a.csv", ["question", "apple", "text"]),
+        ("a.csv", ["Classify as bug|question|praise: it fails", "Classify as a|question|b: Why?"]),
+        ("a.csv", ["Tag as bug, question, praise", "Tag as news, text, spam"]),
         ("a.txt", ['{"prompt": 1}', "[1] Why?"]),
         ("a.txt", ["One", "Two", "Input\tOutput", "Four"]),
     ],
@@ -232,6 +244,11 @@ def test_a_wrappers_system_prompt_reaches_its_rows(rows, tmp_path):
 def test_prompts_that_look_like_structure_stay_prompts(name, texts, tmp_path):
     (tmp_path / name).write_text("prompt\n" * name.endswith("csv") + "\n".join(texts))
     assert [x[0]["content"] for x in read_prompts(str(tmp_path / name)).prompts] == texts
+
+
+def test_a_list_of_words_may_hold_its_own_header(tmp_path):
+    (tmp_path / "a.csv").write_text("word\napple\nword\n")
+    assert len(read_prompts(str(tmp_path / "a.csv")).prompts) == 2
 
 
 def test_a_guessed_code_page_is_reported(tmp_path, caplog):
@@ -269,6 +286,13 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.csv", b'id,prompt\n1,"a\n2,b\n', "line 2"),
         ("a.csv", b"a,b\n1,2\n", "no header"),
         ("a.csv", b"id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: this may be"),
+        ("a.csv", b"word\napple\nhouse\nriver\nquestion\nbanana\nchair\n", "header, or line 5"),
+        ("a.csv", b"word\nquestion\nbanana\n", "header, or line 2"),
+        ("a.csv", b"word\n\napple\n\nquestion\n\nbanana\n", "header, or line 5"),
+        ("a.csv", b"English word\napple\nprompt\nbanana\n", "header, or line 3"),
+        ("a.csv", b"task\nTag as bug|question|praise\nTag as a|b|c\n", "header, or line 2"),
+        ("a.csv", b"My tasks\nIs it bug|question|praise: a\nIs it a|b|c: d\n", "header, or line 2"),
+        ("a.csv", b"id,type,body\na,question,why\nb,question,how\n", "header, or line 2"),
         ("a.csv", b"Tell me why\nTell me how\n", "no header"),
         ("a.csv", b'prompt\n"Hello" in French?\n', "line 2: the line's end expected"),
         ("a.parquet", b"PAR1", "cannot read"),

@@ -10,13 +10,13 @@ from typing import Any, TextIO
 from blockdraft.errors import BlockdraftError, first_line, require_extra
 from blockdraft.text.encodings import open_text
 from blockdraft.text.prompts.layouts import PROMPT_FIELDS, SHARED_FIELDS, field_name
-from blockdraft.text.prompts.tables import table_rows
+from blockdraft.text.prompts.tables import FENCE, table_rows
 
 Rows = Iterator[tuple[int, Any]]  # Each with its line, or 0 where lines mean nothing.
 
 _WRAPPERS = {"data", "prompts", "rows", "examples", "items", "records"}
 _MESSAGES = ({"role", "content"}, {"from", "value"})
-_BLANK = re.compile(r"[\s\ufeff\x1a]*")
+_BLANK = re.compile(rf"(?:[\s\ufeff\x1a]+|{FENCE.pattern})*")
 _CHUNK_CHARACTERS = 1 << 16
 
 
@@ -35,7 +35,8 @@ def file_rows(path: Path) -> Rows:
             listed = _listed_rows(first[0][1]) if len(first) == 1 else None
             yield from chain(first, values) if listed is None else zip(repeat(0), listed)
         else:
-            yield from ((n, line.strip()) for n, line in enumerate(file, 1) if line.strip())
+            lines = enumerate(map(str.strip, file), 1)
+            yield from ((n, line) for n, line in lines if line and not FENCE.fullmatch(line))
 
 
 def _json_values(path: Path, file: TextIO) -> Rows:

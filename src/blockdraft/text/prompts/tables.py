@@ -1,4 +1,8 @@
-"""Finding a table's header under its titles, and reading the rows below it."""
+"""Finding a table's header under its titles, and reading the rows below it.
+
+The header is the first line that names a prompt field. A prompt may hold such a word too, so the
+lines above it are dropped only if they are plainly titles.
+"""
 
 import csv
 import logging
@@ -6,22 +10,35 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.prompts.layouts import MAX_ROW_CHARACTERS, PROMPT_FIELDS, field_name
 
 logger = logging.getLogger(__name__)
 
+FENCE = re.compile(r"```\w*")  # A file copied from a chat or a page has these around it.
 _MAX_TITLE_ROWS = 10
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # A single column shows no delimiter, so its commas are text.
 _ONE_WORD = re.compile(r"[^\W\d][\w.-]*")
+_HEADING = re.compile(r"(?!\d+$)[^\s:]+( [^\s:]+){0,3}")  # Unlike a number, or a sentence.
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+
+    def cells(self, delimiter: str) -> list[str]:
+        return [*map(field_name, next(csv.reader([self.text[:4096]], delimiter=delimiter)))]
+
+    def names(self, delimiter: str) -> list[str]:
+        return [*filter(None, self.cells(delimiter))]
 
 
 def table_rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    filled = ((n, text) for n, text in enumerate(file, 1) if text.strip(f'{_DELIMITERS}" \n'))
+    filled = (_Line(n, text) for n, text in enumerate(file, 1) if not _is_blank(text))
     top, delimiter = _header(path, list(islice(filled, _MAX_TITLE_ROWS + 2)))
     file.seek(0)
     lines, is_wide = islice(file, top - 1, None), delimiter != _NO_DELIMITER
@@ -35,9 +52,12 @@ def table_rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
             row = dict(zip(names, map(str.strip, cells + [""] * len(header)), strict=False))
+            text = "".join(row.values())
+            # Joined files repeat their header, but a list headed `word` may hold that word.
+            is_header = cells == header and (is_wide or field_name(text) == "prompt")
             if cells == [""] and not is_wide:  # An empty prompt, unless the file ends so.
                 empty.append((line, row))
-            elif any(row.values()) and cells != header:
+            elif text and not (is_header or FENCE.fullmatch(text)):
                 yield from (*empty, (line, {k: v for k, v in row.items() if v or k.strip()}))
                 empty.clear()
             line = top + reader.line_num
@@ -47,35 +67,59 @@ def table_rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]
         raise BlockdraftError(f"{path}, line {line}: {cause}; {remedy}") from error
 
 
-def _header(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str]:
-    """The line and delimiter of the first row that names a prompt field and is no title."""
-    top, delimiter, names = -1, _NO_DELIMITER, list[str]()
-    for n, (_, text) in enumerate(lines[: _MAX_TITLE_ROWS + 1]):
-        splits = {x: _cells(text, x) for x in _NO_DELIMITER + _DELIMITERS}
-        fits = [x for x, cells in splits.items() if not {*cells}.isdisjoint(PROMPT_FIELDS)]
-        if not (widest := max(fits, key=lambda x: len(splits[x]), default="")):
-            continue
-        own, below = [*filter(None, splits[widest])], lines[n + 1][1] if lines[n + 1 :] else "\n"
-        # A cell of several lines leaves a quote open, and hides the cells after it.
-        heads_table = len(_cells(below, widest)) == len(splits[widest]) or below.count('"') % 2
-        # A lone name, such as "Prompts", is a title if a second one follows it, or a table does.
-        if not (title := names) or (heads_table if len(own) > 1 else n == top + 1):
-            top, delimiter, names = n, widest, own
-            if title or len(own) > 1:
-                break
-    if not names:
-        if not lines or not _ONE_WORD.fullmatch(name := field_name(lines[0][1])):
+def _is_blank(text: str) -> bool:
+    text = text.strip(f'{_DELIMITERS}" \n')
+    return not text or bool(FENCE.fullmatch(text))
+
+
+def _header(path: Path, lines: list[_Line]) -> tuple[int, str]:
+    """Its line's number, and the delimiter."""
+    found = [(n, x) for n, line in enumerate(lines[: _MAX_TITLE_ROWS + 1]) if (x := _naming(line))]
+    if not found:
+        if not lines or not _ONE_WORD.fullmatch(name := field_name(lines[0].text)):
             raise BlockdraftError(f"{path} has no header for the prompts; name their column prompt")
-        logger.info("%s, line %d: taking %r as the header", path, lines[0][0], name)
-        return lines[0][0], delimiter
-    for number, text in lines[:top] if not all(map(_ONE_WORD.fullmatch, names)) else ():
-        if sum(map(bool, _cells(text, delimiter))) >= len(names) > 1:
-            raise BlockdraftError(
-                f"{path}, line {number}: this may be the header, or line {lines[top][0]}; "
-                "name the prompts' column prompt, or remove the lines above the header"
-            )
-    return lines[top][0], delimiter
+        logger.info("%s, line %d: taking %r as the header", path, lines[0].number, name)
+        return lines[0].number, _NO_DELIMITER
+    (place, delimiter), *later = found
+    if later and len(names := lines[place].names(delimiter)) == 1:  # It may be a title itself.
+        heads_table = later[0][1] != _NO_DELIMITER and _follows_titles(lines, *later[0])
+        if heads_table or names == ["prompts"]:
+            place, delimiter = later[0]
+    top = lines[place].number
+    if place and not _follows_titles(lines, place, delimiter):
+        raise BlockdraftError(
+            f"{path}, line {lines[0].number}: this may be the header, or line {top}; "
+            "name the prompts' column prompt, and remove any lines above the header"
+        )
+    if place:
+        logger.info("%s: skipping the title above line %d", path, top)
+    return top, delimiter
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [*map(field_name, next(csv.reader([line[:4096]], delimiter=delimiter)))]
+def _naming(line: _Line) -> str | None:
+    """The delimiter that cuts a line into most cells, if one of those names a prompt field."""
+    fits = [x for x in _NO_DELIMITER + _DELIMITERS if {*line.cells(x)} & {*PROMPT_FIELDS}]
+    return max(fits, key=lambda x: len(line.cells(x)), default=None)
+
+
+def _follows_titles(lines: list[_Line], place: int, delimiter: str) -> bool:
+    titles, header, below = lines[:place], lines[place], lines[place + 1 : place + 2]
+    names, width = header.names(delimiter), len(header.cells(delimiter))
+    if not all(map(_HEADING.fullmatch, names)):
+        return False
+    if header.number > titles[-1].number + 1 and all(x.number == header.number + 1 for x in below):
+        return True  # A blank line sets them apart.
+    # A cell of several lines leaves a quote open, and hides the cells after it.
+    if any(len(x.cells(delimiter)) != width and x.text.count('"') % 2 == 0 for x in below):
+        return False
+    are_narrower = all(len(x.names(delimiter)) < len(names) for x in titles)
+    if not any(_are_words(x.names(delimiter)) for x in titles):
+        return are_narrower or place == 1 or names == ["prompt"]
+    # One of them would do as a header, so this line has to be the better.
+    return (are_narrower or place == width == 1) and (
+        "prompt" in names or (width > 1 and _are_words(names))
+    )
+
+
+def _are_words(names: list[str]) -> bool:
+    return all(map(_ONE_WORD.fullmatch, names))
