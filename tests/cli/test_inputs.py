@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import threading
 
 import pytest
 
@@ -34,23 +33,14 @@ def test_files_and_piped_text_go_before_the_question(generate, seen, pipe, encod
     assert "user\nNamed\né\n\nPiped é\n\nWhy?<|end|>" in seen[0]
 
 
-def test_an_idle_pipe_is_not_waited_for(generate, seen, pipe, monkeypatch):
-    monkeypatch.setattr(documents, "_PATIENCE_SECONDS", 0)
-    status, _, notes = generate("Why?")
-    assert status == 0 and "user\nWhy?<|end|>" in seen[0] and "--file -" in notes
+@pytest.mark.parametrize("arguments", [[], ["Why?"], ["Why?", "--file", "-"]])
+def test_a_slow_pipe_is_awaited_with_a_notice(generate, seen, pipe, arguments, monkeypatch):
+    def write_once_told(notice):
+        pipe.write(b"Slow" * ("< /dev/null" in notice))
+        pipe.close()
 
-
-def test_text_that_comes_late_is_an_error(generate, pipe, monkeypatch):
-    monkeypatch.setattr(documents, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(documents, "note", lambda _: pipe.write(b"Late"))
-    status, _, notes = generate("Why?")
-    assert status == 1 and "too late" in notes
-
-
-@pytest.mark.parametrize("arguments", [[], ["Why?", "--file", "-"]])
-def test_a_slow_pipe_is_awaited_if_it_is_needed(generate, seen, pipe, arguments, monkeypatch):
-    monkeypatch.setattr(documents, "_PATIENCE_SECONDS", 0)
-    threading.Timer(0.1, lambda: (pipe.write(b"Slow"), pipe.close())).start()
+    monkeypatch.setattr(documents, "_SECONDS_BEFORE_NOTICE", 0)
+    monkeypatch.setattr(documents, "note", write_once_told)
     assert generate(*arguments)[0] == 0 and seen[0].count("Slow") == 1
 
 

@@ -2,8 +2,8 @@
 
 import io
 import os
-import select
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +13,7 @@ from blockdraft.errors import BlockdraftError
 from blockdraft.text.encodings import decode
 
 STDIN = "-"
-_PATIENCE_SECONDS = 3
+_SECONDS_BEFORE_NOTICE = 2
 _MOST_BYTES = 16 << 20  # Several times the longest context.
 
 
@@ -25,7 +25,7 @@ def joined(*texts: str | None) -> str:
 
 def read_document(name: str) -> str:
     if name == STDIN:
-        return _read(sys.stdin.buffer, "standard input") if sys.stdin else ""
+        return _read_stdin() if sys.stdin else ""
     try:
         with Path(os.path.expanduser(name)).open("rb") as file:  # noqa: PTH111 (`Path`'s can raise)
             return _read(file, name).replace("\r\n", "\n")
@@ -39,25 +39,20 @@ def _read(file: BinaryIO, name: str) -> str:
     return decode(data, name)
 
 
-class PipedText:
-    """Standard input may be a pipe that was only inherited, and never gets data or closes."""
+def piped_text(read_elsewhere: Sequence[str]) -> str:
+    """`read_elsewhere` are the command's files, of which one may be standard input."""
+    is_free = _is_redirected() and not any(map(_is_stdin, read_elsewhere))
+    return read_document(STDIN) if is_free else ""
 
-    def __init__(self, *, awaited: bool, read_elsewhere: Sequence[str]) -> None:
-        """`read_elsewhere` are the command's files, of which one may be standard input."""
-        self.text, self._is_silent = "", False
-        if not _is_redirected() or any(map(_is_stdin, read_elsewhere)):
-            return
-        if awaited or select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
-            self.text = read_document(STDIN)
-        else:
-            self._is_silent = True
-            note("nothing arrived on standard input, so it is ignored; `--file -` waits for it")
 
-    def check_none_came_late(self) -> None:
-        if self._is_silent and select.select([sys.stdin], [], [], 0)[0] and sys.stdin.read(1):
-            raise BlockdraftError(
-                "text came on standard input too late for the model to see it; add `--file -`"
-            )
+def _read_stdin() -> str:
+    """It may be a pipe that was only inherited, and will never close."""
+    notice = "waiting for standard input to end; if there is none to read, add `< /dev/null`"
+    (timer := threading.Timer(_SECONDS_BEFORE_NOTICE, note, [notice])).start()
+    try:
+        return _read(sys.stdin.buffer, "standard input")
+    finally:
+        timer.cancel()
 
 
 def _is_redirected() -> bool:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from blockdraft.api.generation import Chunk
 from blockdraft.cli.batch import open_rows, print_answers, save_answers
-from blockdraft.cli.documents import PipedText, joined, read_document
+from blockdraft.cli.documents import joined, piped_text, read_document
 from blockdraft.cli.flags import ModelFlags, PromptFiles, SamplingFlags, SystemFlag, grouped
 from blockdraft.cli.results import open_results
 from blockdraft.cli.terminal import fields_of, note, speed_line, write
@@ -57,9 +57,8 @@ def generate(
     if raw and system:
         raise BlockdraftError("a system prompt needs the chat template; drop --system or --raw")
     options = sampling.options(raw=raw, stop=stop, json_schema=_schema(json_schema))
-    named = [*(documents or ()), *(files or ())]
-    piped = PipedText(awaited=prompt is None and not named, read_elsewhere=named)
-    text = joined(*map(read_document, documents or ()), piped.text, prompt)
+    piped = piped_text([*(documents or ()), *(files or ())])
+    text = joined(*map(read_document, documents or ()), piped, prompt)
     if files:
         shared = text.rstrip("\r\n")
         with open_rows(files, lambda row: _with_system(row.surrounded(shared), system)) as rows:
@@ -73,7 +72,6 @@ def generate(
         _show(source.llm().stream(text if raw else asked.messages, **options), as_json)
     else:
         raise BlockdraftError("the prompt is empty; give some text, or --prompts FILE")
-    piped.check_none_came_late()
 
 
 def _schema(given: str | None) -> Any:
