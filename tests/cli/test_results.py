@@ -1,6 +1,10 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
+import tiny
+from ggufs import save_gguf
 
 from blockdraft.cli.results import open_results
 
@@ -48,6 +52,69 @@ def test_a_batch_goes_on_wherever_it_was_cut(batch, out, seen):
         assert len(seen) == 5 - whole[:cut].count(b"\n")
 
 
+@pytest.mark.parametrize("lost", [0, 1, 30])
+def test_zeros_that_a_power_cut_left_are_dropped(batch, out, lost):
+    batch()
+    whole, expected = out.read_bytes(), answers(out)
+    out.write_bytes(whole[: len(whole) - lost] + bytes(4096))
+    assert batch()[0] == 0 and answers(out) == expected
+
+
+def test_a_model_is_known_by_its_contents(batch, folder, out, tmp_path):
+    batch()
+    shutil.copytree(folder, moved := tmp_path / "moved")
+    (moved / "README.md").write_text("Notes")
+    status, _, notes = batch("--model", moved)
+    assert status == 0 and "already has 5" in notes
+    (moved / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert "new --out" in batch("--model", moved)[2]
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m/model.safetensors"])
+def test_a_replaced_model_does_not_go_on_with_anothers_answers(batch, reference, tmp_path, name):
+    model = (
+        save_gguf(tmp_path / name, reference)
+        if name == "m.gguf"
+        else tiny.save(reference, tmp_path / "m")
+    )
+    assert batch("--model", model)[0] == 0
+    data = bytearray((tmp_path / name).read_bytes())
+    data[-100] ^= 1
+    (tmp_path / name).write_bytes(data)
+    status, _, notes = batch("--model", model)
+    assert status == 1 and "new --out" in notes
+
+
+def test_a_file_that_knows_its_model_by_name_goes_on(batch, folder, out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("m").symlink_to(folder)
+    out.write_text('{"row": 1, "request": "d9efc1285b7caa81"}\n')
+    assert batch("--model", "m")[0] == 0 and len(out.read_text().splitlines()) == 5
+
+
+def test_numbers_that_json_lacks_become_null(cli, folder, out, tmp_path):
+    (rows := tmp_path / "a.jsonl").write_text('{"prompt": "NaN", "a": NaN, "b": [1e999, 2.5]}')
+    command = "generate", "--model", folder, "--max-tokens", 1, "--prompts", rows
+    assert cli(*command, "--out", out)[0] == 0
+    for line in (out.read_text(), cli(*command, "--json")[1]):
+        assert [*map(json.loads(line).get, ("prompt", "a", "b"))] == ["NaN", None, [None, 2.5]]
+
+
+def test_json_that_was_cut_is_no_answer(batch, cli, folder, source, out):
+    schema = "--json-schema", '{"const": "Some words"}'
+    status, _, notes = batch(*schema)
+    assert status == 1 and "row 5: the length limit cut" in notes and not answers(out)
+    for more in (["Hi", "--max-tokens", 5], ["--prompts", source, "--stop", "words"]):
+        status, _, notes = cli("generate", "--model", folder, *schema, *more)
+        assert status == 1 and "cut the JSON short" in notes
+
+
+def test_answers_that_ended_are_kept_under_a_higher_limit(batch):
+    schema = "--json-schema", '{"const": 1}'
+    assert batch(*schema)[0] == 0
+    assert "already has 5" in batch(*schema, "--max-tokens", 50)[2]
+
+
 def test_a_row_that_fails_holds_up_no_other_and_is_tried_again(batch, source, out):
     text = source.read_text()
     source.write_text(text.replace("Row 1", "x" * 600))
@@ -63,7 +130,9 @@ def test_printed_answers_wait_for_a_row_that_is_too_long_to_be_mended(cli, folde
     assert (status, printed) == (1, "") and "row 6: " in notes
 
 
-@pytest.mark.parametrize("change", [["Translate"], ["--temperature", 1], ["--system", "Hi"], []])
+@pytest.mark.parametrize(
+    "change", [["Translate"], ["--temperature", 1], ["--system", "Hi"], ["--max-tokens", 6], []]
+)
 def test_answers_to_another_command_are_left_alone(batch, source, out, change):
     batch()
     out.write_bytes(before := out.read_bytes()[:-9])

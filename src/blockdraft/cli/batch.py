@@ -5,13 +5,14 @@ import heapq
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import tee
 from typing import IO, Any, NamedTuple
 
 from blockdraft.api.generation import Completion
 from blockdraft.api.llm import LLM
 from blockdraft.api.options import Options
+from blockdraft.api.source import model_digest
 from blockdraft.cli.flags import ModelFlags
 from blockdraft.cli.results import Results
 from blockdraft.cli.terminal import counting, fields_of, note, speed_line, write
@@ -21,7 +22,6 @@ from blockdraft.text.prompts.reader import read_rows
 
 _CHECKED_ROWS = 100
 _NAMED_FAILURES = 10
-_FOR_SPEED = ("drafter", "no_lookup", "paper", "backend", "device", "threads", "compile")
 
 
 class _Row(NamedTuple):
@@ -33,11 +33,17 @@ class _Row(NamedTuple):
         """A column whose name is taken, such as `text`, comes back as `input_text`."""
         ours = fields_of(completion) | more
         record: dict[str, Any] = {"row": self.number}
-        for name, value in self.columns.items():
+        columns = json.loads(json.dumps(self.columns), parse_constant=lambda _: None)  # No NaN.
+        for name, value in columns.items():
             while name in ours or name in record:
                 name = f"input_{name}"
             record[name] = value
         return record | ours
+
+    def digest(self, settings: dict[str, Any]) -> str:
+        given = {name: value for name, value in settings.items() if value is not None}
+        request = json.dumps([given, self.prompt, self.columns], sort_keys=True)
+        return hashlib.sha256(request.encode()).hexdigest()[:16]
 
 
 class Rows:
@@ -95,22 +101,25 @@ def print_answers(rows: Rows, llm: LLM, options: Options, as_json: bool) -> None
 
 def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Results) -> None:
     """Rows that `results` has are skipped. Those that fail stay out, to be tried next time."""
-    settings = vars(source) | dict.fromkeys(_FOR_SPEED) | options
-    given = {name: value for name, value in settings.items() if value is not None}
-
-    def digest(row: _Row) -> str:
-        request = [given, row.prompt, row.columns]
-        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
-
+    named = {
+        "model": source.model,
+        "quantize": source.quantize,
+        **options,
+    }  # As older files have it.
+    limited = named | {"model": model_digest(source.model)}
+    unlimited = limited | {"max_tokens": None}  # An answer that ended is the same under any limit.
     done = results.requests
     matching = {
-        x.number for x in (rows if done else ()) if x.number in done and done[x.number] == digest(x)
+        row.number
+        for row in (rows if done else ())
+        if done.get(row.number) in map(row.digest, (unlimited, limited, named))
     }
     if others := done.keys() - matching:
         raise BlockdraftError(
             f"{results.path} has row {min(others)} from another prompt, model or setting; "
             "repeat the command as it was, or choose a new --out"
         )
+    results.drop_cut_line()
     if done:
         note(f"{results.path} already has {len(done)} of the {rows.count} rows")
     if len(done) == rows.count:
@@ -120,8 +129,10 @@ def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Resu
     with counting("answered", "rows", rows.count, len(done)) as advance:
         for row, result in _answered((x for x in rows if x.number not in done), llm, options):
             if isinstance(result, Completion):
-                results.add(row.record(result, request=digest(row)))
-                cut += result.finish_reason == "length"
+                cut += (is_cut := result.finish_reason == "length")
+                results.add(
+                    row.record(result, request=row.digest(limited if is_cut else unlimited))
+                )
             elif (failed := failed + 1) <= _NAMED_FAILURES:
                 note(f"row {row.number}: {result}")
             advance(1)
@@ -135,4 +146,20 @@ def _answered(
     rows: Iterable[_Row], llm: LLM, options: Options
 ) -> Iterator[tuple[_Row, Completion | BlockdraftError]]:
     asked, answered = tee(rows)
-    return zip(answered, llm.stream_batch((row.prompt for row in asked), **options), strict=True)
+    results = llm.stream_batch((row.prompt for row in asked), **options)
+    for row, result in zip(answered, results, strict=True):
+        fault = json_fault(result, options) if isinstance(result, Completion) else None
+        yield row, fault or result
+
+
+def json_fault(completion: Completion, options: Options) -> BlockdraftError | None:
+    """A schema makes an answer whole only if nothing cuts it short."""
+    is_cut = completion.finish_reason == "length" or completion.stop_string
+    if options.get("json_schema") is None or not is_cut:
+        return None
+    with suppress(ValueError, RecursionError):
+        if type(json.loads(completion.text)) not in (int, float):  # A number may have gone on.
+            return None
+    if completion.stop_string:
+        return BlockdraftError("a stop string cut the JSON short; drop --stop")
+    return BlockdraftError("the length limit cut the JSON short; raise --max-tokens")

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from blockdraft.api.generation import Chunk
-from blockdraft.cli.batch import open_rows, print_answers, save_answers
+from blockdraft.api.options import Options
+from blockdraft.cli.batch import json_fault, open_rows, print_answers, save_answers
 from blockdraft.cli.documents import joined, piped_text, read_document
 from blockdraft.cli.flags import ModelFlags, PromptFiles, SamplingFlags, SystemFlag, grouped
 from blockdraft.cli.results import open_results
@@ -69,7 +70,7 @@ def generate(
                 print_answers(rows, source.llm(), options, as_json)
     elif text:
         asked = _with_system(Conversation([{"role": "user", "content": text}]), system)
-        _show(source.llm().stream(text if raw else asked.messages, **options), as_json)
+        _show(source.llm().stream(text if raw else asked.messages, **options), options, as_json)
     else:
         raise BlockdraftError("the prompt is empty; give some text, or --prompts FILE")
 
@@ -97,7 +98,7 @@ def _with_system(conversation: Conversation, system: str | None) -> Conversation
     return Conversation([first, *later], conversation.tools)
 
 
-def _show(stream: Iterator[Chunk], as_json: bool) -> None:
+def _show(stream: Iterator[Chunk], options: Options, as_json: bool) -> None:
     for chunk in stream:
         if not as_json:
             write(chunk.text + "\n" * bool(chunk.completion))
@@ -105,3 +106,5 @@ def _show(stream: Iterator[Chunk], as_json: bool) -> None:
             if as_json:
                 write(json.dumps(fields_of(completion)) + "\n")
             note(speed_line(completion))
+            if fault := json_fault(completion, options):
+                raise fault

@@ -23,7 +23,8 @@ class Results:
         self._end: int | None = None  # Of the last whole line, if an interruption cut the next.
         file.seek(0)
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n") and line.startswith(_OPENING[: len(line)]):
+            begun = line.rstrip(b"\0")  # A power cut may leave zeros for what was not yet written.
+            if not line.endswith(b"\n") and begun.startswith(_OPENING[: len(begun)]):
                 self._end = file.tell() - len(line)
             elif line.strip():
                 self._read(number, line)
@@ -37,10 +38,11 @@ class Results:
                 f"{self.path}, line {number}: not a result of this command; choose a new --out"
             ) from error
 
-    def add(self, record: dict[str, Any]) -> None:
+    def drop_cut_line(self) -> None:
         if self._end is not None:
             self._file.truncate(self._end)
-            self._end = None
+
+    def add(self, record: dict[str, Any]) -> None:
         text = json.dumps(record, ensure_ascii=False)
         self._file.write(text.encode(errors="backslashreplace") + b"\n")
         self._file.flush()
