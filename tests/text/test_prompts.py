@@ -54,12 +54,13 @@ FILES = [
     ("a.csv", 'Report\nprompt\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
     ("a.csv", 'My list\nquestion\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
     ("a.csv", 'Report\nOf May\n\ntext\nCafé, s\'il vous plaît\n"Say ""hi""; twice"'),
-    ("a.csv", 'Text\nRow id,prompt\n1,"Café, s\'il vous plaît"\n2,"Say ""hi""; twice"'),
+    ("a.csv", 'Text\nRow id,query\n1,"Café, s\'il vous plaît"\n2,"Say ""hi""; twice"'),
     ("a.csv", '```csv\nword\nCafé, s\'il vous plaît\n"Say ""hi""; twice"\n```\n'),
     ("a.csv", '```\nprompt,id\n"Café, s\'il vous plaît",1\n"Say ""hi""; twice",2\n```'),
     ("a.txt", "\n".join(["```text", *TEXTS, "```"])),
     ("a.jsonl", f"```json\n{lines(TEXTS)}\n```\n"),
     ("a.csv", '# By: Ann\n# In: May\nprompt\nCafé, s\'il vous plaît\nprompt\n"Say ""hi""; twice"'),
+    ("a.tsv", "Values\t\nNumber of row\ttext\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
     ("a.tsv", "id\ttext\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
 ]
 

@@ -113,13 +113,9 @@ def _follows_titles(lines: list[_Line], place: int, delimiter: str) -> bool:
     if any(len(x.cells(delimiter)) != width and x.text.count('"') % 2 == 0 for x in below):
         return False
     are_narrower = all(len(x.names(delimiter)) < len(names) for x in titles)
-    if not any(_are_words(x.names(delimiter)) for x in titles):
+    if not any(all(map(_ONE_WORD.fullmatch, x.cells(delimiter))) for x in titles):
         return are_narrower or place == 1 or names == ["prompt"]
     # One of them would do as a header, so this line has to be the better.
-    return (are_narrower or place == width == 1) and (
-        "prompt" in names or (width > 1 and _are_words(names))
-    )
-
-
-def _are_words(names: list[str]) -> bool:
-    return all(map(_ONE_WORD.fullmatch, names))
+    if width == 1:
+        return place == 1 and names == ["prompt"]
+    return are_narrower and all(len(name.split()) <= 2 for name in names)
