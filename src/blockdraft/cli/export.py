@@ -9,13 +9,13 @@ from typer import Argument, Option
 
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.api.source import Source
-from blockdraft.cli.terminal import write
+from blockdraft.cli.terminal import note, write
 from blockdraft.drafters.catalog import find_drafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.drafters.export.expanded import check_exportable, expand
 from blockdraft.drafters.export.folders import write_speculators, write_zlab
-from blockdraft.drafters.registry import share_drafter
+from blockdraft.drafters.registry import public_name, public_side, share_drafter
 from blockdraft.errors import BlockdraftError, Unsupported, require_extra
 from blockdraft.files import creating, require_unused
 from blockdraft.formats.hub import locate
@@ -81,9 +81,11 @@ def _convert(drafter: DrafterCheckpoint, source: Source, layout: Layout, out: Pa
     expanded = expand(drafter, tables)
     with creating(out) as path:
         if layout == "zlab":
-            write_zlab(expanded, drafter.side.values, path)
+            write_zlab(expanded, public_side(drafter), path)
         elif layout == "speculators":
-            write_speculators(expanded, drafter.side.values, identity, path)
+            write_speculators(expanded, public_side(drafter), identity, path)
+            if public_name(source.name) != source.name:
+                note("config.json has the model's path; to share it, give a hub id as --model")
         else:
             from blockdraft.drafters.export.llama_cpp import write_gguf
 

@@ -5,8 +5,10 @@ import os
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint
+from blockdraft.drafters.public_vocabulary import COMMON_TOKENS, common_tokens, public_vocabulary
 from blockdraft.errors import BlockdraftError
 from blockdraft.files import creating, write_json
 from blockdraft.formats.safetensors import weight_files
@@ -33,6 +35,8 @@ def register(drafter: DrafterCheckpoint) -> Path:
     path = _home() / f"{time.time_ns() // 10**6}-{drafter.folder.resolve().name}"
     with creating(path) as folder:
         _copy(drafter, folder)
+        counted = {COMMON_TOKENS: common_tokens(drafter)}  # For an export of this copy.
+        write_json(folder / SIDE_FILE, drafter.side.values | counted)
     return path
 
 
@@ -46,18 +50,24 @@ def _copy(drafter: DrafterCheckpoint, folder: Path) -> None:
 
 
 def share_drafter(drafter: DrafterCheckpoint, folder: Path) -> None:
-    """A copy that does not tell where on this machine its model lies."""
+    """A copy that tells nothing of this machine or of single prompts."""
     if drafter.is_gguf:
         raise BlockdraftError(f"{drafter.name} is one file; share it, or choose another --format")
     _copy(drafter, folder)
+    write_json(folder / SIDE_FILE, public_side(drafter))
+
+
+def public_side(drafter: DrafterCheckpoint) -> dict[str, Any]:
+    """The side file of any export."""
+    side = drafter.side.values | (public_vocabulary(drafter) if drafter.ranking else {})
     if name := (target := drafter.side.section("target")).get("name"):
-        target = target | {"name": public_name(str(name))}
-        write_json(folder / SIDE_FILE, drafter.side.values | {"target": target})
+        side["target"] = target | {"name": public_name(str(name))}
+    return side
 
 
 def public_name(model: str) -> str:
     """A hub id as it is, and of a path only the last part."""
-    is_path = model.startswith(("/", "~", ".")) or Path(model).exists()
+    is_path = model.startswith(("/", "~", ".")) or model.count("/") > 1 or Path(model).exists()
     return Path(model).name if is_path else model
 
 
