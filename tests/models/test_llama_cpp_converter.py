@@ -1,6 +1,6 @@
 """Each family, converted by llama.cpp's own converter, against transformers.
 
-Set LLAMA_CPP_SOURCE to a checkout of llama.cpp to run these.
+Set LLAMA_CPP_SOURCE to a checkout of llama.cpp, or to what scripts/fetch-llama-cpp prints.
 """
 
 import json
