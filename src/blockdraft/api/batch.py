@@ -51,7 +51,7 @@ class Batch:
                     if isinstance(following, Task):
                         self._share(task.request, following.request)
                     answers.append(self._submit(task))
-                else:
+                elif task:
                     answers.append(task)
                 while answers and (not isinstance(answers[0], Ticket) or answers[0].outcome):
                     yield self._result(answers.popleft())
