@@ -245,7 +245,7 @@ def test_settings_reach_the_template(actor, path, fields, ending):
         (RESPONSES, {"conversation": {"id": "conv_1"}}, "conversation needs stored state"),
         (RESPONSES, {"background": True}, "background needs stored state"),
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "item_reference"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "file_search"}]}, "file_search"),
         (
             RESPONSES,
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
@@ -253,7 +253,7 @@ def test_settings_reach_the_template(actor, path, fields, ending):
         ),
         (RESPONSES, {"tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
-        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0.type"),
+        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (MESSAGES, {"container": "c"}, "container"),
         (CHAT, {"grammar": "root ::= 'a'"}, "grammar is not supported"),
         (CHAT, {"mirostat": 2}, "mirostat is not supported"),

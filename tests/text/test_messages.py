@@ -287,6 +287,10 @@ def test_the_limit_is_exact(piece):
         tokenizer.encode(text, raw=True, limit=count)
 
 
+def efforts(*levels):
+    return when(f"reasoning_effort in {levels}", "{{ reasoning_effort }}", REFUSE)
+
+
 @pytest.mark.parametrize(
     ("source", "options", "text"),
     [
@@ -296,6 +300,13 @@ def test_the_limit_is_exact(piece):
         ("{{ enable_thinking }}", {"template_arguments": {"enable_thinking": True}}, "True"),
         ("{{ reasoning_effort }}", {"reasoning_effort": "high"}, "high"),
         ("{{ reasoning_effort }}", {"reasoning_effort": "none"}, "low"),
+        ("{{ reasoning_effort }}", {"reasoning_effort": "xhigh"}, "high"),
+        (efforts("low", "medium", "xhigh"), {"reasoning_effort": "high"}, "xhigh"),
+        (efforts("low", "medium", "xhigh"), {"reasoning_effort": "max"}, "xhigh"),
+        (efforts("low", "medium", "xhigh"), {"reasoning_effort": "medium"}, "medium"),
+        (efforts("no_think", "low", "high"), {"reasoning_effort": "none"}, "no_think"),
+        (efforts("none", "high"), {"reasoning_effort": "minimal"}, "none"),
+        (efforts("brisk"), {"reasoning_effort": "brisk"}, "brisk"),
         ("{{ style.name }}", {"template_arguments": {"style": {"name": "terse"}}}, "terse"),
         ("Fixed", {"reasoning_effort": "high", "thinking": False}, "Fixed"),
     ],

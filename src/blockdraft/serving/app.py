@@ -88,6 +88,7 @@ def create_app(
         app.add_exception_handler(kind, _refuse)
 
     async def answer(request: Request, body: Body) -> Response:
+        body.sent_from(request.client.host if request.client else None)
         # A large body can take seconds to tokenise, and a few would take every thread.
         async with counting if len(await request.body()) > _LARGE_BODY else nullcontext():
             return await _run(request, body, lambda: Exchange(body, planner, worker))

@@ -144,9 +144,8 @@ class Tokenizer:
         if not (raw and isinstance(prompt, str)):
             check_messages(messages)
         template = None if raw else self.tool_template if tools else self.template
-        source = template.source if template else ""
         variables = template_variables(
-            source, tools, thinking, reasoning_effort, template_arguments
+            template, tools, thinking, reasoning_effort, template_arguments
         )
         if template and suffix:
             raise BlockdraftError("a suffix needs a raw prompt; make it one, or drop the suffix")

@@ -12,26 +12,20 @@ from blockdraft.serving.answers import Answer, Part, Update
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocols.choices import ChoicesBody, ChoicesReply
 from blockdraft.serving.protocols.conversation import (
+    Attachment,
     Conversation,
-    Format,
     Function,
     Mode,
     Offer,
-    joined,
+    Text,
+    text_of,
     tool_call,
 )
-from blockdraft.serving.protocols.fields import Length
 from blockdraft.serving.protocols.validation import ByType, Fields, Items, Toolbox, Turns
 from blockdraft.serving.reply import Json, Reply
 from blockdraft.serving.task import Task
 
 _KEYS = {"content": "content", "reasoning": "reasoning_content"}
-
-
-class TextPart(Fields):
-    HARMLESS = frozenset(["cache_control"])
-    type: Literal["text"]
-    text: str
 
 
 class RefusalPart(Fields):
@@ -58,7 +52,7 @@ class Message(Fields):
     LACKING = dict.fromkeys(["function_call", "audio", "images"], ([],))
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[Annotated[TextPart | RefusalPart, ByType]] | str = ""
+    content: Items[Annotated[Text | RefusalPart | Attachment, ByType]] | str = ""
     refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = Field(
@@ -68,11 +62,14 @@ class Message(Fields):
     tool_call_id: str | None = None
 
     def for_template(self) -> Json:
-        parts = self.content or self.refusal
+        parts = [] if isinstance(self.content, str) else self.content
+        attached = [part.type for part in parts if isinstance(part, Attachment)]
+        if attached and self.role != "tool":
+            raise ApiError(400, f"{attached[0]} content is not supported; send text", "messages")
         calls = [tool_call(x.id, x.function.name, x.function.arguments) for x in self.tool_calls]
         message = {
             "role": self.role,
-            "content": parts if isinstance(parts, str) else joined(part.text for part in parts),
+            "content": text_of(self.content or self.refusal),
             "name": self.name,
             "reasoning_content": self.reasoning_content,
             "tool_calls": calls or None,
@@ -97,26 +94,13 @@ class AllowedChoice(Fields):
     allowed_tools: AllowedTools
 
 
-class ResponseFormat(Format):
-    json_schema: Format | None = None
-
-    def required_schema(self, param: str) -> Json | None:
-        if self.json_schema and self.type != "json_schema":
-            raise ApiError(400, "a json_schema needs the type json_schema; set it", param)
-        return Format.required_schema(self.json_schema or self, param)
-
-
 class ChatBody(Conversation, ChoicesBody):
     LACKING = ChoicesBody.LACKING | {"add_special_tokens": (False,)}
     messages: Turns[Message]
-    max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Toolbox[Tool] = Field([])
     tool_choice: Mode | Annotated[Tool | AllowedChoice, ByType] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
@@ -125,17 +109,10 @@ class ChatBody(Conversation, ChoicesBody):
             raise ApiError(400, "top_logprobs needs logprobs; set that too", "top_logprobs")
         options = Options(
             logprobs=self.top_logprobs if self.logprobs else None,
-            reasoning_effort=self.reasoning_effort,
             continue_final_message=self._continues(),
         )
-        return self._chat(
-            [message.for_template() for message in self.messages],
-            self._offer(),
-            options,
-            self.max_completion_tokens,
-            json_schema=self._schema(),
-            choices=self.n,
-        )
+        messages = [message.for_template() for message in self.messages]
+        return self._chat(messages, self._offer(), options, self.n)
 
     def reply(self, model: Model, answers: Sequence[Answer]) -> Reply:
         return ChatReply(self, model, answers)
@@ -161,14 +138,6 @@ class ChatBody(Conversation, ChoicesBody):
                 functions, choice.allowed_tools.mode, names, parallel=self.parallel_tool_calls
             )
         return Offer(functions, choice, parallel=self.parallel_tool_calls)
-
-    def _schema(self) -> Json | None:
-        schema = self.response_format.required_schema("response_format")
-        if self.json_schema is None:
-            return schema
-        if schema not in (None, {"type": "object"}):
-            raise ApiError(400, "json_schema contradicts response_format; drop one", "json_schema")
-        return self.json_schema or {"type": "object"}
 
 
 class ChatReply(ChoicesReply):

@@ -24,7 +24,6 @@ class StreamOptions(Fields):
 class ChoicesBody(Body):
     n: int = Field(1, ge=1, le=16, validation_alias=AliasChoices("n", "n_cmpl"))
     stream_options: StreamOptions = StreamOptions()
-    json_schema: Json | None = None  # llama-server's.
     show_drafts: bool = False  # Each token's source, in a stream.
 
 

@@ -17,14 +17,12 @@ from blockdraft.serving.task import Task
 T = TypeVar("T")
 _Tokens = Annotated[list[StrictInt], Field(fail_fast=True, min_length=1)]
 _Prompts = Annotated[list[T], Field(fail_fast=True, min_length=1, max_length=2048)]
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route.
 
 
 class CompletionBody(ChoicesBody):
-    LACKING = ChoicesBody.LACKING | {
-        "add_special_tokens": (True,),
-        "response_format": ({"type": "text"},),
-    }
+    LACKING = ChoicesBody.LACKING | {"add_special_tokens": (True,)}
+    DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route.
+
     prompt: str | _Tokens | _Prompts[str | _Tokens] = Field(union_mode="left_to_right")
     suffix: str = ""
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -42,8 +40,7 @@ class CompletionBody(ChoicesBody):
             if self.json_schema is None
             else self.json_schema or {"type": "object"},
         )
-        limit = _DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
-        return self._task(prompts, options, limit, choices=self.n)
+        return self._task(prompts, options, choices=self.n)
 
     def reply(self, model: Model, answers: Sequence[Answer]) -> Reply:
         return CompletionReply(self, model, answers)

@@ -1,22 +1,67 @@
 """What the three chat protocols share: tools, an answer's format, and template settings."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
 from blockdraft.api.options import Options
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocols.fields import Body
-from blockdraft.serving.protocols.validation import Fields
+from blockdraft.serving.protocols.thinking import ThinkingFields
+from blockdraft.serving.protocols.validation import Fields, Items, agreed
 from blockdraft.serving.reply import Json
 from blockdraft.serving.task import Task
 from blockdraft.serving.tools import Tools
 
 Mode = Literal["none", "auto", "required"]
+CHAT_MESSAGE_FIELDS = dict.fromkeys(["tool_calls", "reasoning_content", "images"], ("", []))
+
+_ANY_OBJECT: Json = {"type": "object"}
+# Claude Code opens its system prompt with this, and changes it in every request.
+_BILLING = re.compile(r"x-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*\s*")
+
+
+class Text(Fields):
+    HARMLESS = frozenset(["cache_control", "citations", "parsed_output"])
+    type: Literal["text"]
+    text: str
+
+
+class Attachment(Fields):
+    """In a tool's result. A client keeps it in its history, so a refusal would end the session."""
+
+    type: Literal[
+        "image", "image_url", "input_image", "document", "file", "input_file", "input_audio"
+    ]
+
+    @property
+    def text(self) -> str:
+        kind = "an image" if "image" in self.type else "a file"
+        return f"[The tool returned {kind} here. You cannot see it: you read only text.]"
+
+    def unknown_fields(self) -> Iterator[str]:
+        yield self.type
+
+
+class WebSearch(Fields):
+    """Agents offer this tool unasked. It would run on the server, so the model is not shown it."""
+
+    type: Literal["web_search"]
+
+    def unknown_fields(self) -> Iterator[str]:
+        yield self.type
+
+
+def any_web_search(tool: Any) -> Any:
+    """Its type may end in a date, or in `_preview`."""
+    is_search = isinstance(tool, dict) and str(tool.get("type")).startswith("web_search")
+    return tool | {"type": "web_search"} if is_search else tool
 
 
 class Function(Fields):
+    LACKING = dict.fromkeys(["parameters", "input_schema"], ())  # The one that is another API's.
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
@@ -45,7 +90,9 @@ class Offer:
         if len({x.name for x in listed}) < len(listed):
             raise ApiError(400, "two tools have the same name; rename one", "tools")
         if len(usable) < len(set(allowed or ())) or (mode == "required" and not usable):
-            raise ApiError(400, "tool_choice needs a tool that is in tools; add it", "tool_choice")
+            raise ApiError(
+                400, "tool_choice needs a function that is in tools; add it", "tool_choice"
+            )
         self.definitions = [function.definition() for function in listed]
         self.tools = Tools(
             schemas={function.name: function.parameters for function in usable},
@@ -67,25 +114,58 @@ class Format(Fields):
             raise ApiError(400, f"a schema in {param} needs the type json_schema; set it", param)
         if self.type == "json_schema" and self.definition is None:
             raise ApiError(400, f"{param} lacks its schema; add it", param)
-        return None if self.type == "text" else self.definition or {"type": "object"}
+        return None if self.type == "text" else self.definition or _ANY_OBJECT
 
 
-class Conversation(Body):
+class ResponseFormat(Format):
+    json_schema: Format | None = None
+
+    def required_schema(self, param: str) -> Json | None:
+        if self.json_schema and self.type != "json_schema":
+            raise ApiError(400, "a json_schema needs the type json_schema; set it", param)
+        return Format.required_schema(self.json_schema or self, param)
+
+
+class TextSettings(Fields):
+    format: Format = Format(type="text")
+
+
+class OutputSettings(Fields):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class Conversation(ThinkingFields, Body):
+    """Proxies and frameworks mix the three APIs' settings, so each route takes them all."""
+
+    system: Items[Text] | str = ""
+    instructions: str | None = None
+    response_format: ResponseFormat | None = None
+    text: TextSettings = TextSettings()
+    output_config: OutputSettings = OutputSettings()
+    output_format: Format | None = None  # The older place of output_config.format.
+    parallel_tool_calls: bool = True
     chat_template_kwargs: Json = Field({})
 
     def _chat(
-        self,
-        messages: Sequence[Json],
-        offer: Offer,
-        options: Options,
-        *limits: int | None,
-        **more: Any,
+        self, messages: Sequence[Json], offer: Offer, options: Options, choices: int = 1
     ) -> Task:
         """`messages` are in the shape of OpenAI's chat route, with text for content."""
+        texts = filter(None, [text_of(self.system), self.instructions])
+        system = [{"role": "system", "content": text} for text in texts]
         common = Options(
-            tools=offer.definitions or None, chat_template_kwargs=self.chat_template_kwargs
+            tools=offer.definitions or None,
+            reasoning_effort=self._effort(self.output_config.effort),
+            chat_template_kwargs=self.chat_template_kwargs,
         )
-        task = self._task([messages], common | options, *limits, tools=offer.tools, **more)
+        task = self._task(
+            [[*_without_billing([*system, *messages])]],
+            common | options,
+            choices=choices,
+            tools=offer.tools,
+            json_schema=self._schema(),
+            thinking_budget=self._thinking_budget(),
+        )
         if self.ignore_eos and (task.json_schema is not None or task.tools.required):
             raise ApiError(
                 400,
@@ -93,6 +173,36 @@ class Conversation(Body):
                 "ignore_eos",
             )
         return task
+
+    def _schema(self) -> Json | None:
+        formats = {
+            "response_format": self.response_format,
+            "text.format": self.text.format,
+            "output_config.format": self.output_config.format,
+            "output_format": self.output_format,
+        }
+        schemas = {name: each and each.required_schema(name) for name, each in formats.items()}
+        if self.json_schema is not None:
+            schemas = {"json_schema": self.json_schema or _ANY_OBJECT} | schemas
+        exact = agreed({name: each for name, each in schemas.items() if each != _ANY_OBJECT})
+        return exact or (_ANY_OBJECT if _ANY_OBJECT in schemas.values() else None)
+
+
+def _without_billing(messages: Iterable[Json]) -> Iterator[Json]:
+    for message in messages:
+        if message["role"] != "system" or not (header := _BILLING.match(message["content"])):
+            yield message
+        elif rest := message["content"][header.end() :]:
+            yield message | {"content": rest}
+
+
+class _HasText(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+def text_of(content: Sequence[_HasText] | str) -> str:
+    return content if isinstance(content, str) else joined(part.text for part in content)
 
 
 def joined(texts: Iterable[str]) -> str:

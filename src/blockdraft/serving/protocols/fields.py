@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -12,29 +12,34 @@ from blockdraft.serving.answers import Answer
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocols import foreign
 from blockdraft.serving.protocols.validation import Fields, Items
-from blockdraft.serving.reply import Reply
+from blockdraft.serving.reply import Json, Reply
 from blockdraft.serving.task import Task
 
-Length = Annotated[int, Field(ge=-2)]
+_Length = Annotated[int, Field(ge=-2)]
 _Stop = Annotated[str, Field(max_length=256)]
-Stops = _Stop | Annotated[Items[_Stop], Field(max_length=16)]
+_Stops = _Stop | Annotated[Items[_Stop], Field(max_length=16)]
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 _REPEAT_LAST_N = 64  # llama-server's default.
 
 
 class Body(Fields):
     HARMLESS, LACKING = foreign.HARMLESS, foreign.LACKING
+    DEFAULT_MAX_TOKENS: ClassVar[int | None] = None  # None for the server's.
 
     model: str | None = None
     stream: bool = False
-    max_tokens: Length | None = None
-    n_predict: Length | None = None
+    max_tokens: _Length | None = None
+    max_completion_tokens: _Length | None = None
+    max_output_tokens: _Length | None = None
+    n_predict: _Length | None = None
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
-    stop: Stops = Field([])
+    stop: _Stops = Field([])
+    stop_sequences: _Stops = Field([])
+    json_schema: Json | None = None  # llama-server's.
     ignore_eos: bool = False
     skip_special_tokens: bool = False
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
@@ -44,11 +49,16 @@ class Body(Fields):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[int, float] = Field({}, fail_fast=True)
     speculate: bool = True
-    # Requests share the prefix cache only if they agree in all of these.
+    # Requests share the prefix cache only if they agree in all of these. Without a salt, which is
+    # a secret, they must also come from one address.
     cache_salt: str | None = None
     user: str | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
+    _address: str | None = None
+
+    def sent_from(self, address: str | None) -> None:
+        self._address = address
 
     @abstractmethod
     def task(self) -> Task: ...
@@ -65,26 +75,30 @@ class Body(Fields):
             return biases
         return {token: -100 if bias is False else bias for token, bias in biases.items()}
 
-    def _task(
-        self, prompts: Sequence[Any], options: Options, *limits: int | None, **more: Any
-    ) -> Task:
-        """`limits` are the route's own names for max_tokens."""
-        given = [n for n in (self.n_predict, *limits, self.max_tokens) if n is not None]
-        limit: int | Literal["all"] | None = None
-        if given:
-            limit = "all" if given[0] < 0 else given[0]
+    def _lacks(self, name: str) -> ApiError:
+        if route := foreign.ELSEWHERE.get(name):
+            return ApiError(400, f"this route does not take {name}; drop it, or use {route}", name)
+        return super()._lacks(name)
+
+    def _task(self, prompts: Sequence[Any], options: Options, **more: Any) -> Task:
         return Task(
             prompts,
             self._options() | options,
-            limit,
+            self._limit(),
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self._salt(),
             speculate=self.speculate,
             **more,
         )
 
+    def _limit(self) -> int | Literal["all"] | None:
+        limits = self.n_predict, self.max_completion_tokens, self.max_output_tokens, self.max_tokens
+        limit = next((n for n in limits if n is not None), self.DEFAULT_MAX_TOKENS)
+        return "all" if limit is not None and limit < 0 else limit
+
     def _salt(self) -> Hashable:
-        return self.cache_salt, self.user, self.prompt_cache_key, self.safety_identifier
+        names = self.user, self.prompt_cache_key, self.safety_identifier
+        return self.cache_salt, None if self.cache_salt else self._address, names
 
     def _options(self) -> Options:
         penalty, window = self._repetition()
@@ -94,7 +108,7 @@ class Body(Fields):
             top_k=1 if self.top_p == 0 else self.top_k and max(self.top_k, 0),
             min_p=self.min_p,
             seed=None if self.seed in _RANDOM_SEEDS else self.seed,
-            stop=stops(self.stop),
+            stop=_stops(self.stop_sequences) + _stops(self.stop),
             ignore_eos=self.ignore_eos,
             repetition_penalty=penalty,
             repetition_window=window,
@@ -114,5 +128,5 @@ class Body(Fields):
         return penalty, None if window == -1 else window
 
 
-def stops(given: str | list[str]) -> list[str]:
+def _stops(given: str | list[str]) -> list[str]:
     return [text for text in ([given] if isinstance(given, str) else given) if text]

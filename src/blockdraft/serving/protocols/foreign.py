@@ -1,4 +1,4 @@
-"""Fields of OpenAI, Anthropic, llama-server, vLLM, SGLang and Ollama that have no effect here."""
+"""Fields of OpenAI, Anthropic, llama-server, vLLM, SGLang and Ollama that a route lacks."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ _OFF_WHEN_EMPTY = """
     n_indent n_probs post_sampling_probs return_tokens return_token_ids return_tokens_as_token_ids
     echo prompt_embeds truncate_prompt_tokens chat_template template raw documents
     lora lora_path options functions audio moderation
+    previous_response_id conversation background container mcp_servers thread
 """
 _EMPTY: tuple[Any, ...] = (False, "", [], {})
 # Each with the values that turn it off.
@@ -33,9 +34,6 @@ LACKING: dict[str, tuple[Any, ...]] = dict.fromkeys(_OFF_WHEN_EMPTY.split(), _EM
     "top_n_sigma": (-1, 0),
     "adaptive_target": (-1,),
     "t_max_predict_ms": (-1, 0),
-    "reasoning_budget_tokens": (-1,),
-    "thinking_budget_tokens": (-1,),
-    "thinking_token_budget": (-1,),
     "reasoning_format": ("auto", "deepseek"),
     "include_reasoning": (True,),
     "separate_reasoning": (True,),
@@ -46,9 +44,32 @@ LACKING: dict[str, tuple[Any, ...]] = dict.fromkeys(_OFF_WHEN_EMPTY.split(), _EM
     "web_search_options": (),
     "num_predict": (),
     "max_new_tokens": (),
-    # Other ways to say reasoning_effort, or chat_template_kwargs.enable_thinking.
-    "enable_thinking": (),
-    "think": (),
-    "thinking": (),
-    "reasoning": ({},),
+}
+
+# Fields that only some of this server's routes take, each with one of those.
+ELSEWHERE = {
+    name: route
+    for route, names in {
+        "/v1/chat/completions": """
+            messages n n_cmpl logprobs top_logprobs show_drafts tools tool_choice response_format
+            add_generation_prompt continue_final_message chat_template_kwargs
+            reasoning_effort think enable_thinking
+            reasoning_budget_tokens thinking_budget_tokens thinking_token_budget
+        """,
+        "/v1/completions": "prompt suffix",
+        "/v1/responses": "input instructions text reasoning",
+        "/v1/messages": "system thinking output_config output_format",
+    }.items()
+    for name in names.split()
+}
+LACKING |= dict.fromkeys(ELSEWHERE, _EMPTY) | {
+    "n": (1,),
+    "n_cmpl": (1,),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "add_generation_prompt": (),
+    "continue_final_message": (),
+    "reasoning_budget_tokens": (-1,),
+    "thinking_budget_tokens": (-1,),
+    "thinking_token_budget": (-1,),
 }

@@ -6,23 +6,27 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import pydantic_core
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from blockdraft.api.loading import Model
 from blockdraft.api.options import Options
 from blockdraft.serving.answers import Answer, Part, Update
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocols.conversation import (
+    CHAT_MESSAGE_FIELDS,
+    Attachment,
     Conversation,
-    Format,
     Function,
     Mode,
     Offer,
+    Text,
+    WebSearch,
+    any_web_search,
     extend,
     joined,
+    text_of,
     tool_call,
 )
-from blockdraft.serving.protocols.fields import Stops, stops
 from blockdraft.serving.protocols.validation import ByType, Fields, Items, Toolbox, Turns
 from blockdraft.serving.reply import Json, Reply, Usage, named_event
 from blockdraft.serving.task import Task
@@ -36,12 +40,7 @@ _DELTAS = {
 
 
 class _Block(Fields):
-    HARMLESS = frozenset(["cache_control", "citations", "signature", "caller", "parsed_output"])
-
-
-class Text(_Block):
-    type: Literal["text"]
-    text: str
+    HARMLESS = frozenset(["cache_control", "signature", "caller"])
 
 
 class Thinking(_Block):
@@ -59,12 +58,13 @@ class ToolUse(_Block):
 class ToolResult(_Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Items[Text] | str = ""
+    content: Items[Annotated[Text | Attachment, ByType]] | str = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
 
 class Message(Fields):
+    LACKING = CHAT_MESSAGE_FIELDS
     role: Literal["user", "assistant", "system"]
     content: Items[Annotated[Text | Thinking | ToolUse | ToolResult, ByType]] | str
 
@@ -75,7 +75,7 @@ class Message(Fields):
         for block in () if isinstance(blocks, str) else blocks:
             if isinstance(block, ToolResult):
                 failed = block.is_error or block.status == "failed"
-                text = "Error: " * failed + _text(block.content)
+                text = "Error: " * failed + text_of(block.content)
                 yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
             elif isinstance(block, ToolUse):
                 call = tool_call(block.id, block.name, block.input)
@@ -101,20 +101,15 @@ class Tool(Function):
         return self.model_copy(update={"description": description or None})
 
 
+def _typed(tool: Any) -> Any:
+    is_untyped = isinstance(tool, dict) and not tool.get("type")
+    return tool | {"type": "custom"} if is_untyped else any_web_search(tool)
+
+
 class ToolChoice(Fields):
     type: Literal["auto", "none", "any", "tool"]
     name: str = ""
     disable_parallel_tool_use: bool = False
-
-
-class ThinkingSettings(Fields):
-    HARMLESS = frozenset(["display"])
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-
-
-class OutputSettings(Fields):
-    effort: str | None = None
-    format: Format | None = None
 
 
 class Metadata(Fields):
@@ -123,40 +118,24 @@ class Metadata(Fields):
 
 class MessagesBody(Conversation):
     HARMLESS = Conversation.HARMLESS | {"context_management"}
-    LACKING = Conversation.LACKING | dict.fromkeys(["container", "mcp_servers", "thread"], ([],))
 
     messages: Turns[Message]
-    system: Items[Text] | str = ""
-    stop_sequences: Stops = Field([])
-    tools: Toolbox[Tool] = Field([])
+    tools: Toolbox[Annotated[Tool | WebSearch, ByType, BeforeValidator(_typed)]] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: ThinkingSettings | None = None
-    output_config: OutputSettings = OutputSettings()
-    output_format: Format | None = None  # The older place of output_config.format.
     metadata: Metadata = Metadata()
 
     def task(self) -> Task:
-        messages = [{"role": "system", "content": _text(self.system)}] if self.system else []
-        messages += [each for message in self.messages for each in message.for_template()]
+        messages = [each for message in self.messages for each in message.for_template()]
         last, choice = messages[-1], self.tool_choice
-        effort = self.output_config.effort
-        if self.thinking:
-            effort = "none" if self.thinking.type == "disabled" else effort or "medium"
-        options = Options(
-            stop=stops(self.stop_sequences) + stops(self.stop),
-            reasoning_effort=effort,
-            continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
-        )
         named = choice.type == "tool"
         offer = Offer(
-            [tool.with_examples() for tool in self.tools],
+            [tool.with_examples() for tool in self.tools if isinstance(tool, Tool)],
             _MODES[choice.type],
             [choice.name] if named else None,
-            parallel=not (named or choice.disable_parallel_tool_use),
+            parallel=self.parallel_tool_calls and not (named or choice.disable_parallel_tool_use),
         )
-        wanted = self.output_config.format or self.output_format
-        schema = wanted.required_schema("output_config.format") if wanted else None
-        return self._chat(messages, offer, options, json_schema=schema)
+        continues = last["role"] == "assistant" and "tool_calls" not in last
+        return self._chat(messages, offer, Options(continue_final_message=continues))
 
     def reply(self, model: Model, answers: Sequence[Answer]) -> Reply:
         return MessagesReply(model, answers)
@@ -241,7 +220,3 @@ def _input(arguments: str) -> Any:
     with suppress(ValueError):
         return pydantic_core.from_json(arguments, allow_partial=True)
     return {}
-
-
-def _text(content: list[Text] | str) -> str:
-    return content if isinstance(content, str) else joined(block.text for block in content)

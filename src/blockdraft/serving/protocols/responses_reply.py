@@ -1,8 +1,12 @@
 """What /v1/responses writes: output items, and the events that build them."""
 
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+import pydantic_core
 
 from blockdraft.api.loading import Model
 from blockdraft.serving.answers import Answer, Part, Update
@@ -13,15 +17,20 @@ _TEXT_EVENTS = {"content": "response.output_text", "reasoning": "response.reason
 
 
 class ResponsesReply(Reply):
-    """`settings` are the request's, which a response repeats. `names` has the `name` and the
-    `namespace` of each function that the model knows by another name."""
+    """`settings` are the request's, which a response repeats. `identities` has a call's `type`,
+    `name` and `namespace` for each function's name in the prompt."""
 
     def __init__(
-        self, model: Model, answers: Sequence[Answer], settings: Json, names: Mapping[str, Json]
+        self,
+        model: Model,
+        answers: Sequence[Answer],
+        settings: Json,
+        identities: Mapping[str, Json],
     ) -> None:
         super().__init__(model, answers)
-        (self._answer,), self._settings, self._names = answers, settings, names
+        (self._answer,), self._settings, self._identities = answers, settings, identities
         self._numbers = itertools.count()
+        self._input_sent = 0  # Characters, of the open call to a custom tool.
 
     def whole(self) -> Json:
         usage = Usage.of(self.answers)
@@ -47,8 +56,12 @@ class ResponsesReply(Reply):
             if kind == "open":
                 yield self._event("response.output_item.added", output_index=part.index, item=item)
             place: Json = {"item_id": item["id"], "output_index": part.index}
-            events = self._call_events if part.kind == "call" else self._text_events
-            yield from events(kind, part, text, place)
+            if item["type"] == "custom_tool_call":
+                yield from self._input_events(kind, part, place)
+            elif part.kind == "call":
+                yield from self._call_events(kind, part, text, place)
+            else:
+                yield from self._text_events(kind, part, text, place)
             if kind == "close":
                 yield self._event("response.output_item.done", output_index=part.index, item=item)
 
@@ -77,6 +90,16 @@ class ResponsesReply(Reply):
         elif kind == "close":
             yield self._event(f"{name}.done", **place, name=part.name, arguments=part.text)
 
+    def _input_events(self, kind: str, part: Part, place: Json) -> Iterator[str]:
+        name, text = "response.custom_tool_call_input", _custom_input(part.text)
+        if kind == "open":
+            self._input_sent = 0
+        elif delta := text[self._input_sent :]:
+            self._input_sent = len(text)
+            yield self._event(f"{name}.delta", **place, delta=delta)
+        if kind == "close":
+            yield self._event(f"{name}.done", **place, input=text)
+
     def _text_events(self, kind: str, part: Part, text: str, place: Json) -> Iterator[str]:
         name, place = _TEXT_EVENTS[part.kind], place | {"content_index": 0}
         scores: Json = {"logprobs": []} if part.kind == "content" else {}
@@ -97,9 +120,12 @@ class ResponsesReply(Reply):
             "status": "in_progress" if not done else "incomplete" if is_cut else "completed"
         }
         if part.kind == "call":
-            item |= {"type": "function_call", "id": f"fc_{part.id}", "call_id": f"call_{part.id}"}
-            item |= self._names.get(part.name, {"name": part.name})
-            return item | {"arguments": part.text if done else ""}
+            item |= {"type": "function_call", "name": part.name, "call_id": f"call_{part.id}"}
+            item |= self._identities.get(part.name, {})
+            if item["type"] == "custom_tool_call":
+                text = _custom_input(part.text) if done else ""
+                return item | {"id": f"ctc_{part.id}", "input": text}
+            return item | {"id": f"fc_{part.id}", "arguments": part.text if done else ""}
         item["content"] = [_content(part, part.text)] if done else []
         if part.kind == "reasoning":
             return item | {"type": "reasoning", "id": f"rs_{part.id}", "summary": []}
@@ -121,6 +147,15 @@ class ResponsesReply(Reply):
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
         }
+
+
+def _custom_input(arguments: str) -> str:
+    """As far as it is written."""
+    with suppress(ValueError, KeyError):
+        return str(json.loads(arguments)["input"])
+    with suppress(ValueError, KeyError):
+        return str(pydantic_core.from_json(arguments, allow_partial="trailing-strings")["input"])
+    return ""
 
 
 def _content(part: Part, text: str) -> Json:

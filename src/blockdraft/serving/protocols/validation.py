@@ -51,6 +51,15 @@ class Fields(BaseModel):
         return ApiError(400, f"{name} is not supported; drop it", name)
 
 
+def agreed(settings: Mapping[str, T | None]) -> T | None:
+    """The value of fields that say the same thing, if any of them is given."""
+    given = [(name, value) for name, value in settings.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise ApiError(400, f"{name} contradicts {given[0][0]}; drop one", given[0][0])
+    return given[0][1] if given else None
+
+
 def refusal(error: RequestValidationError) -> ApiError:
     # Of a union's members, the one whose type matched has the most to say.
     fault = min(error.errors(), key=lambda x: (x["type"] in _OTHER_MEMBER, -len(x["loc"])))
