@@ -1,7 +1,9 @@
 """What agents and proxies really send: other routes' fields, their own tools, long histories."""
 
+import base64
 import http.client
 import json
+import random
 import sys
 from contextlib import closing
 
@@ -137,18 +139,19 @@ def test_results_in_another_order_reach_their_own_calls(actor, path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("path", "image"),
-    [
-        (CHAT, {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBOR"}}),
-        (RESPONSES, {"type": "input_image", "image_url": "data:image/png;base64,iVBOR"}),
-        (MESSAGES, {"type": "image", "source": {"type": "base64", "data": "iVBOR"}}),
-    ],
-)
-def test_the_model_is_told_of_an_image_in_a_result(actor, path, image):
-    post(actor, path, history(path, {"Oslo": [{"type": "text", "text": "A map:"}, image]}))
-    assert "A map:\n[The tool returned an image here. You cannot see it" in actor.prompts[0]
-    assert "iVBOR" not in actor.prompts[0]
+@chat_routes
+@pytest.mark.parametrize("size", [100, 5 << 20])
+def test_the_model_is_told_of_an_image_in_a_result(actor, path, size):
+    data = base64.b64encode(b"\x89PNG\r\n" + random.Random(0).randbytes(size)).decode()
+    image = {
+        CHAT: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+        RESPONSES: {"type": "input_image", "image_url": f"data:image/png;base64,{data}"},
+        MESSAGES: {"type": "image", "source": {"type": "base64", "data": data}},
+    }[path]
+    text = f'It begins "{data[:40]}":'
+    post(actor, path, history(path, {"Oslo": [{"type": "text", "text": text}, image]}))
+    assert f"{text}\n[The tool returned an image here. You cannot see it" in actor.prompts[0]
+    assert actor.prompts[0].count(data[:8]) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What a request must pass before anything parses it: access, and caps on its size and shape."""
 
+import re
+
 import numpy as np
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -7,6 +9,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from blockdraft.serving.access import Access
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.limits import Limits
+
+# Agents keep the images that tools returned in their history. Nothing here reads them, so they do
+# not count towards the cap. This finds a JSON string that is a PNG, JPEG, GIF, WebP or PDF file.
+_ENCODED_FILE = re.compile(
+    rb'("(?<!\\")(?:data:[\w/]{1,32};base64,)?(?:iVBORw0K|/9j/|R0lGOD|UklGR|JVBERi))[\w+/]+'
+)
+_WITH_FILES = 16  # Times the cap.
 
 
 def shape(body: bytes) -> tuple[int, int]:
@@ -42,18 +51,23 @@ class Guard:
         return await self._app(scope, replay, send)
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes:
-        limit, body, more = self._limits.body_bytes, bytearray(), True
-        too_large = ApiError(413, f"the body is over {limit:,} bytes; send less")
-        if int(headers.get("content-length", 0)) > limit:
+        limit, body, received, more = self._limits.body_bytes, bytearray(), 0, True
+        most = limit * _WITH_FILES
+        too_large = ApiError(
+            413, f"the body is over {limit:,} bytes ({most:,} with images); send less"
+        )
+        if int(headers.get("content-length", 0)) > most:
             raise too_large
         while more:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise ApiError(408, "the request's body is incomplete; send it again")
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-            if len(body) > limit:
-                raise too_large
+            body += (piece := message.get("body", b""))
+            received, more = received + len(piece), message.get("more_body", False)
+            if len(body) > (2 * limit if more else limit):  # So that few pieces cause a search.
+                body = bytearray(_ENCODED_FILE.sub(rb"\1", body))
+                if len(body) > limit or received > most:
+                    raise too_large
         return bytes(body)
 
     def _check(self, body: bytes) -> None:
