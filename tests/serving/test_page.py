@@ -52,7 +52,7 @@ def test_guesses_differ_in_more_than_colour(page):
     lines = page.locator(".legend span").evaluate_all(
         "all => all.map(getComputedStyle).map(x => x.textDecorationLine + x.textDecorationStyle)"
     )
-    assert len(set(lines)) == len(lines) == 4
+    assert len(set(lines)) == len(lines) == 5
 
 
 def test_an_edited_prompt_is_the_one_compared(page, actor):
@@ -65,6 +65,51 @@ def test_an_edited_prompt_is_the_one_compared(page, actor):
         "The texts are equal. The answer is too short to time."
     )
     expect(page.locator(".answer")).to_have_text(["New.", "New."])
+
+
+def test_after_a_restart_with_another_model_both_answers_are_new(page, actor, model):
+    def forward(route):
+        route.fulfill(response=route.fetch(url=route.request.url.replace(actor.url, url)))
+
+    page.click("#generate")
+    expect(page.locator("#compare")).to_be_enabled()
+    actor.says = "New."
+    with server_thread(model, Proposer(), Limits(1 << 30)) as port:
+        url = f"http://127.0.0.1:{port}"
+        page.route("**/v1/**", forward)
+        page.click("#compare")
+        expect(page.locator("#verdict")).to_contain_text("The texts are equal.")
+    expect(page.locator(".answer")).to_have_text(["New.", "New."])
+    expect(page.locator("#model")).to_have_text(model.target.identity.name)
+
+
+def test_the_keyboard_keeps_its_place_and_a_second_press_starts_nothing(page, actor):
+    read = threading.Event()
+    actor.says = lambda prompt: "Done." if read.wait(60) else ""
+    page.press("#generate", "Enter")
+    expect(page.locator("#verdict")).to_have_text("Reading the prompt…")
+    page.keyboard.press("Enter")
+    read.set()
+    expect(page.locator("#compare")).to_be_enabled()
+    expect(page.locator("#generate")).to_be_focused()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("#verdict")).to_contain_text("The texts are equal.")
+    expect(page.locator("#compare")).to_be_focused()
+    assert len(actor.prompts) == 2
+
+
+@pytest.mark.parametrize("frozen", ["process", "engine"])
+def test_a_frozen_server_is_reported(page, frozen):
+    page.clock.install()
+    page.route("**/v1/**", lambda route: None)
+    page.route("**/health", lambda route: frozen == "engine" and route.fulfill(status=503))
+    page.click("#generate")
+    page.clock.run_for(20_000)
+    expect(page.locator("#trouble")).to_contain_text("stopped responding")
+    page.click("#stop")
+    expect(page.locator("#verdict")).to_have_text("Stopped.")
+    expect(page.locator("#trouble")).to_be_empty()
 
 
 def test_a_long_answer_is_whole_and_fits_a_phone_beside_the_other(page, actor):
@@ -86,11 +131,16 @@ def test_a_server_without_a_drafter_that_cuts_an_answer_and_then_stops(page, roo
     expect(page.locator("#verdict")).to_contain_text("Check that it is still running")
 
 
-def test_the_wait_for_the_first_token_shows(page, actor):
+def test_the_wait_for_the_first_token_shows_and_is_no_fault(page, actor):
     read = threading.Event()
     actor.says = lambda prompt: "Done." if read.wait(60) else ""
+    page.clock.install()
     page.click("#generate")
     expect(page.locator("#verdict")).to_have_text("Reading the prompt…")
+    for _ in range(2):
+        with page.expect_request_finished(lambda request: request.url.endswith("/health")):
+            page.clock.run_for(10_000)
+    expect(page.locator("#trouble")).to_be_empty()
     read.set()
     expect(page.locator("#verdict")).to_have_text("")
 
