@@ -215,7 +215,7 @@ def _late_system_in_place(messages: Messages) -> Messages:
 
     def goes_on(first: Message, message: Message) -> bool:
         if message["role"] == "system":
-            return first["role"] != "assistant"
+            return bool(first["role"] != "assistant")
         return (first["role"], message["role"]) == ("system", "user")
 
     def labelled(message: Message) -> Message:
@@ -231,8 +231,7 @@ def _late_system_in_place(messages: Messages) -> Messages:
 def _alternating(messages: Messages) -> Messages:
     def goes_on(first: Message, message: Message) -> bool:
         is_text = "tool_calls" not in first and "tool_calls" not in message
-        role = first["role"]
-        return is_text and role == message["role"] and role in ("user", "assistant")
+        return is_text and {first["role"], message["role"]} in ({"user"}, {"assistant"})
 
     return [*map(_joined, _runs(messages, goes_on))]
 

@@ -16,7 +16,8 @@ from blockdraft.serving.task import Task
 from blockdraft.serving.tools import Tools
 
 Mode = Literal["none", "auto", "required"]
-CHAT_MESSAGE_FIELDS = dict.fromkeys(["tool_calls", "reasoning_content", "images"], ("", []))
+# Of a message in the chat route's shape. The other routes would lose them.
+CHAT_MESSAGE_FIELDS: Json = dict.fromkeys(["tool_calls", "reasoning_content", "images"], ("", []))
 
 _ANY_OBJECT: Json = {"type": "object"}
 # Claude Code opens its system prompt with this, and changes it in every request.

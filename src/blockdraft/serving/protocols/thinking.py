@@ -41,7 +41,7 @@ class ThinkingFields(Fields):
         """`fallback` is the effort for the whole answer, where an API has one."""
         think = self.think
         switches = {
-            "thinking": self.thinking and self.thinking.type != "disabled",
+            "thinking": self.thinking.type != "disabled" if self.thinking else None,
             "think": think if isinstance(think, bool) else None,
             "enable_thinking": self.enable_thinking,
             "reasoning.enabled": self.reasoning.enabled,
@@ -57,7 +57,7 @@ class ThinkingFields(Fields):
 
     def _thinking_budget(self) -> int | None:
         budgets = [
-            self.thinking and self.thinking.budget_tokens,
+            self.thinking.budget_tokens if self.thinking else None,
             self.reasoning.max_tokens,
             self.reasoning_budget_tokens,
             self.thinking_budget_tokens,
