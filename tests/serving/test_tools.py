@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -45,6 +46,25 @@ def tags(name, arguments):
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
+def python(calls):
+    """A value is Python if its name's length is even, and otherwise JSON."""
+    spelt = lambda name, value: f"{name}={dumps(value) if len(name) % 2 else repr(value)}"  # noqa: E731
+    texts = [f"{n}({', '.join(itertools.starmap(spelt, a.items()))})" for n, a in calls]
+    return f"<|tool_call_start|>[{', '.join(texts)}]<|tool_call_end|>"
+
+
+def r1(text):
+    return re.sub(
+        r"<(.*?)>", lambda tag: f"<\uff5ctool {tag[1]}\uff5c>".replace(" ", "\u2581"), text
+    )
+
+
+def deepseek(calls):
+    call = r1("<call begin>function<sep>{}\n```json\n{}\n```<call end>")
+    texts = [call.format(name, dumps(arguments)) for name, arguments in calls]
+    return r1("<calls begin>") + "\n".join(texts) + r1("<calls end>")
+
+
 def each(write, separator=""):
     return lambda calls: separator.join(itertools.starmap(write, calls))
 
@@ -67,6 +87,8 @@ FORMATS = {
         "<|channel><|tool_call>",
         each(lambda n, a: f"<|tool_call>call:{n}{gemma(a)}<tool_call|>"),
     ),
+    "lfm2": ("List of tools: ", python),
+    "r1": ("</think>" + r1("<sep>"), deepseek),
     "llama": ('"parameters": dictionary', each(lambda n, a: dumps({"name": n, "parameters": a}))),
     "harmony": (
         "<|channel|>",
@@ -112,16 +134,17 @@ def model_of(name, as_tokens=True):
     trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
     inner.train_from_iterator([write([PARIS]) for _, write in FORMATS.values()], trainer)
     inner.add_special_tokens(["<eos>", "<|pad|>", *MARKUP * as_tokens])
-    template = f"{{# {sign} #}}{{{{ tools }}}}{{{{ messages }}}}"
+    template = f"{{# {sign} #}}{{{{ tools }}}}{{{{ messages[0].content }}}}"
     tokenizer = Tokenizer(Parts(inner, {"eos_token": "<eos>"}, {"default": template}))
     target = SimpleNamespace(vocab_size=inner.get_vocab_size())
     return SimpleNamespace(tokenizer=tokenizer, target=target, eos_tokens=tokenizer.eos_tokens)
 
 
-def answer_format(name, schemas=SCHEMAS, json_schema=None, as_tokens=True, **options):
-    answer = AnswerFormat(
-        model := model_of(name, as_tokens), Tools(schemas, **options), json_schema
-    )
+def answer_format(
+    name, schemas=SCHEMAS, json_schema=None, as_tokens=True, stop=(), begun=None, **options
+):
+    model = model_of(name, as_tokens)
+    answer = AnswerFormat(model, Tools(schemas, **options), json_schema, stop=stop, begun=begun)
     answer.model = model
     return answer
 
@@ -256,6 +279,7 @@ def test_arguments_stream(name):
 
 
 HERMES = FORMATS["hermes"][1]([PARIS])
+WRONG = HERMES.replace("city", "town")
 INDENTED = json.dumps({"name": "get", "arguments": PARIS[1]}, indent=2)
 ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
 
@@ -271,6 +295,31 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
             "hermes",
             f"<think>Like {HERMES}?\n</think>No",
             [("reasoning", f"Like {HERMES}?"), ("content", "No")],
+        ),
+        *(
+            ("hermes", f"<think>{thought}</think>No", [("reasoning", thought), ("content", "No")])
+            for thought in (
+                "No <tool_call> is needed.",
+                HERMES.replace('"city": "Paris"', "…"),
+                HERMES[:49],
+            )
+        ),
+        ("hermes", f"<think>{HERMES[:49]}", [("reasoning", HERMES[:49])]),
+        ("hermes", f"<think>{WRONG}", [("reasoning", WRONG)]),
+        (
+            "hermes",
+            f"<think>{WRONG} No: {HERMES}{HERMES[:49]}",
+            [("reasoning", f"{WRONG} No:"), PARIS, ("reasoning", HERMES[:49])],
+        ),
+        (
+            "lfm2",
+            "<|tool_call_start|>[get( city = 'Paris' )]<|tool_call_end|>Wait.",
+            [PARIS, ("content", "Wait.")],
+        ),
+        (
+            "lfm2",
+            r"""<|tool_call_start|>[get(city='\'"\xe9\d\n')]<|tool_call_end|>""",
+            [("get", {"city": "'\"é\\d\n"})],
         ),
         ("hermes", "A <think> tag", [("content", "A <think> tag")]),
         ("hermes", '<tool_call>{"name":"get","parameters":{"city":"Paris"}}</tool_call>', [PARIS]),
@@ -389,6 +438,8 @@ def test_a_bound_answer_may_think_first_but_not_end_there(prompt):
         ("content", "{}"),
     ]
     assert write(required, start, prompt) == write(shaped, start, prompt) == "<eos>"
+    assert played(required, f"{start} {HERMES}", prompt) == [("reasoning", "Hm"), PARIS]
+    assert write(required, f"{start} {WRONG}", prompt) == "<eos>"
     assert write(required, f"{start}</think>No", prompt) == "No<eos>"
     assert write(shaped, "<think>", "<think></think>\n")
 
@@ -396,6 +447,95 @@ def test_a_bound_answer_may_think_first_but_not_end_there(prompt):
 @pytest.mark.parametrize("name", FORMATS)
 def test_parallel_calls_can_be_ruled_out(name):
     assert write(answer_format(name, parallel=False), FORMATS[name][1]([PARIS, PARIS]))
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (
+            f"<think>ris</think>Pa{HERMES}ri",
+            [("reasoning", "ris"), ("content", "Pa"), PARIS, ("content", "ri")],
+        ),
+        (f"r{HERMES}is", [("content", "r"), PARIS, ("content", "is")]),
+        (f"{HERMES} In Paris {HERMES}", [PARIS, ("content", "In Pa")]),
+        ("<think>a\n\nb</think>\n\nOne\n\nTwo", [("reasoning", "a\n\nb"), ("content", "One")]),
+    ],
+)
+def test_stop_strings_count_only_in_content(text, parts):
+    assert read(answer_format("hermes", stop=["ris", "\n\n", "call>"]), text) == parts
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("required", [False, True])
+def test_a_call_can_be_continued_from_any_place(name, required):
+    text = FORMATS[name][1]([PARIS])
+    for cut in range(1, len(text), 2):
+        answer = answer_format(name, begun=text[:cut], required=required)
+        assert played(answer, text[cut:]) == [PARIS], cut
+    answer = answer_format(name, begun=text.partition("city")[0], required=required)
+    assert write(answer, "town" + text.partition("city")[2])
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama", "harmony"])
+@pytest.mark.parametrize(
+    "text", ['{"city": "Oslo"}', '{\n  "city":"Oslo"}', 'So: {"city": "Oslo"}']
+)
+def test_json_can_be_continued_from_any_place(name, text):
+    for cut in range(0 if text.startswith('{"') else 5, len(text)):
+        answer = answer_format(name, {}, SCHEMAS["get"], begun=text[:cut])
+        assert played(answer, text[cut:]) == [("content", text[cut:])]
+        assert write(answer, text[cut:-1]) == "<eos>"
+
+
+@pytest.mark.parametrize(
+    ("begun", "text", "parts"),
+    [
+        ("Once", " upon ", [("content", " upon ")]),
+        ("Once ", " upon", [("content", " upon")]),
+        ("1 <", " 2", [("content", " 2")]),
+        ("See <tool_call>", " tags", [("content", " tags")]),
+        ("The tag", "<think> is", [("content", "<think> is")]),
+        ("<think>Hm", " yes</think>\nNo", [("reasoning", " yes"), ("content", "No")]),
+        ("<think>Hm</think>It", " is", [("content", " is")]),
+        (f"{HERMES} END", " and END.", [("content", " and ")]),
+    ],
+)
+def test_a_continuation_neither_repeats_nor_loses_text(begun, text, parts):
+    assert read(answer_format("hermes", begun=begun, stop=["END"]), text) == parts
+
+
+def test_a_bound_answer_goes_on_after_words_or_a_thought_but_not_after_a_misfit():
+    assert played(answer_format("hermes", begun="Let me see.", required=True), HERMES) == [PARIS]
+    for begun, rest in [("<think>{", "</think>{}"), ("<think>{</think>\n{", "}"), ("Here: ", "{}")]:
+        assert write(answer_format("hermes", {}, of(a=TEXT), begun=begun), rest) == ""
+    for options in ({"json_schema": of(a=TEXT), "begun": '{"b": '}, {"begun": WRONG[:49]}):
+        with pytest.raises(BlockdraftError, match="last message begins"):
+            answer_format("hermes", **options).rule([])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_argument_without_listed_members_may_have_any(name):
+    answer = answer_format(name, {"f": of(body=of()), "g": of()})
+    call = ("f", {"body": {"a": [1], "b": "c"}})
+    assert played(answer, FORMATS[name][1]([call])) == [call]
+    assert write(answer, FORMATS[name][1]([("g", {"a": 1})]))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": "(?=a)", "maxLength": 3},
+        {"type": "object", "patternProperties": {"(?!a)": TEXT}},
+        {"type": "array", "items": TEXT, "uniqueItems": True},
+    ],
+)
+def test_what_cannot_be_enforced_leaves_the_other_bounds(odd):
+    schemas = {"f": of(odd=odd, n={"type": "integer", "maximum": 9})}
+    answer, calls = answer_format("hermes", schemas), FORMATS["hermes"][1]
+    assert [bool(write(answer, calls([("f", {"n": n})]))) for n in (9, 10)] == [False, True]
+    assert write(answer, calls([("f", {"odd": "abcd"})]))
+    with pytest.raises(BlockdraftError, match="tool 'f'"):
+        answer_format("hermes", schemas, strict=frozenset("f"))
 
 
 def test_special_tokens_can_be_left_out_of_content():
@@ -450,12 +590,22 @@ def test_too_many_tools_are_refused(count, width):
         answer_format("hermes", {f"f{number}": schema for number in range(count)})
 
 
-def test_a_template_that_lists_no_tools_gets_hermes_calls():
-    tokenizer = Tokenizer.adopt(tiny.tokenizer("[TOOL_CALLS]{{ messages }}"))
-    target = SimpleNamespace(vocab_size=tiny.VOCAB)
-    model = SimpleNamespace(tokenizer=tokenizer, target=target, eos_tokens=tokenizer.eos_tokens)
-    assert "<tool_call>" in tokenizer.decode(tokenizer.encode("Hi", tools=[{"name": "get"}]))
-    assert AnswerFormat(model, Tools(SCHEMAS)).parser([]).feed(HERMES)[0] == ("call", "get")
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_template_that_lists_no_tools_is_told_the_format_that_is_parsed(name):
+    source = f"{{# {FORMATS[name][0]} #}}{{{{ messages | map(attribute='content') | join }}}}"
+    tokenizer = Tokenizer.adopt(tiny.tokenizer(source))
+    call = {"function": {"name": "edit", "arguments": {"path": "a", "parts": [{"old": "b"}]}}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+    prompt = tokenizer.decode(tokenizer.encode(messages, tools=[{"name": "edit"}]))
+    example, earlier = prompt.partition("write:\n")[2].split("Hi")
+    answer = answer_format(name, {"NAME": of(PARAMETER=TEXT), "edit": EDIT})
+    assert played(answer, example) == [("NAME", {"PARAMETER": "VALUE"})]
+    assert played(answer, earlier) == [tuple(call["function"].values())]
+
+
+def test_a_format_that_only_shares_a_tag_with_a_known_one_is_refused():
+    with pytest.raises(BlockdraftError, match="cannot parse"):
+        answer_format("#}<tool_call>{{ messages[-1].tool_calls }}{#")
 
 
 def test_a_format_that_is_unknown_works_only_when_forced():

@@ -10,7 +10,7 @@ from vocabularies import llama_2
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.serving.tools import AnswerFormat, Tools
-from blockdraft.text.grammar import Grammar, Vocabulary
+from blockdraft.text.grammar import Grammar, Vocabulary, vocabulary_of
 from blockdraft.text.tokenizer import Tokenizer
 
 
@@ -18,13 +18,13 @@ class Cat(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat"] = "cat"
 
 
-class Dog(pydantic.BaseModel, extra="forbid"):
+class Dog(pydantic.BaseModel):
     kind: Literal["dog"] = "dog"
 
 
-class Home(pydantic.BaseModel, extra="forbid"):
+class Home(pydantic.BaseModel):
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
-    tags: set[str]
+    tags: list[str]
     path: Path
     format: bool  # Members may have the names of keywords.
     title: bool
@@ -55,6 +55,42 @@ def test_pydantics_schemas_give_valid_objects(llm, model, seed):
 )
 def test_references(llm, pointer, rest):
     assert llm.generate("Hi", json_schema={"$ref": pointer} | rest).text == "7"
+
+
+A, B = ({"type": "object", "properties": {name: {"type": "integer"}}} for name in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        (A, {"a": 1}, {"a": 1, "c": 2}),
+        (A | {"required": ["c"]}, {"a": 1, "c": 2}, {"c": 2, "d": 3}),
+        (A | {"additionalProperties": True}, {"a": 1, "c": 2}, {"a": "x"}),
+        (A | {"patternProperties": {"^c$": {}}}, {"a": 1, "c": 2}, {"a": "x"}),
+        ({"type": "object", "properties": {}}, {"c": 2}, []),
+        ({"items": {"$ref": "#/$defs/A"}, "$defs": {"A": A}}, [{"a": 1}], [{"c": 1}]),
+        ({"anyOf": [A, B]}, {"b": 1}, {"a": 1, "b": 2}),
+        ({"allOf": [{"$ref": "#/$defs/A"}, B], "$defs": {"A": A}}, {"a": 1, "b": 2}, {"c": 1}),
+        (A | {"anyOf": [B, {"required": ["a"]}]}, {"a": 1, "b": 2}, {"a": 1, "c": 1}),
+    ],
+)
+def test_an_object_keeps_to_the_members_that_are_listed(model, schema, allowed, refused):
+    vocabulary = vocabulary_of(model.tokenizer, model.target.vocab_size, model.eos_tokens)
+    assert Grammar.of_json(vocabulary, schema).read(json.dumps(allowed))
+    assert not Grammar.of_json(vocabulary, schema).read(json.dumps(refused))
+
+
+def test_unique_items_are_refused_unless_they_are_certain(llm):
+    schema = {"type": "array", "items": {"const": 7}, "minItems": 1, "uniqueItems": True}
+    with pytest.raises(BlockdraftError, match="uniqueItems"):
+        llm.generate("Hi", json_schema=schema)
+    assert llm.generate("Hi", json_schema=schema | {"maxItems": 1}).text == "[7]"
+
+
+def test_the_library_continues_json(llm):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": '{"city": "'}]
+    schema = {"properties": {"city": {"const": "Oslo"}}}
+    assert llm.generate(messages, json_schema=schema, continue_final_message=True).text == 'Oslo"}'
 
 
 def chain(length, link=lambda reference: reference, last=None):

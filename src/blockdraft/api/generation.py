@@ -12,7 +12,7 @@ from blockdraft.engine.request import FinishReason, Job, Request
 from blockdraft.engine.rules import Logprob
 from blockdraft.engine.tree import Source
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.stream import TextStream
+from blockdraft.text.stream import Stop, TextStream
 
 
 @dataclass(frozen=True)
@@ -90,15 +90,16 @@ class Generator:
         self,
         request: Request,
         listener: Listener,
-        stop: Sequence[str] = (),
+        stop: Sequence[str] | Stop = (),
         *,
         raw: bool = False,
         skip_special_tokens: bool = False,
         prefixes: PrefixCache | None = None,
     ) -> Job:
+        """A `raw` answer goes on from the text of its prompt, so it keeps its leading space."""
         started, tokenizer = time.perf_counter(), self.model.tokenizer
         job = self.engine.submit(request, prefixes)
-        context = request.prompt[-1:] if raw or not tokenizer.template_source else ()
+        context = request.prompt if raw or not tokenizer.template_source else ()
         stream = TextStream(tokenizer, stop, context, skip_special_tokens)
         self._progress[job] = _Progress(listener, stream, started)
         return job

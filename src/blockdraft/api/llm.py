@@ -7,7 +7,13 @@ from typing import Any, TypeVar, Unpack
 from blockdraft.api.batch import Batch, Task
 from blockdraft.api.generation import Chunk, Completion, Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Name, Placement
-from blockdraft.api.options import Options, build_request, prompt_tokens, stop_strings
+from blockdraft.api.options import (
+    Options,
+    build_request,
+    continues_text,
+    prompt_tokens,
+    stop_strings,
+)
 from blockdraft.api.scheduler import Scheduler
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.tokenizer import Prompt
@@ -98,7 +104,7 @@ class LLM:
 
     def _task(self, prompt: Prompt, options: Options) -> Task:
         request = build_request(self._model, prompt, options)
-        return Task(request, {"stop": stop_strings(options), "raw": bool(options.get("raw"))})
+        return Task(request, {"stop": stop_strings(options), "raw": continues_text(options)})
 
     def _tasks(self, prompts: Prompts, options: Options) -> Iterator[Task | BlockdraftError]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):

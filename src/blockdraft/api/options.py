@@ -1,5 +1,6 @@
 """The options of one generation, checked and turned into a request for the engine."""
 
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypedDict
@@ -58,6 +59,17 @@ def stop_strings(options: Options) -> list[str]:
     return stops
 
 
+def continues_text(options: Options) -> bool:
+    """Whether the answer goes on from the prompt's text, and does not begin a turn."""
+    return bool(options.get("raw") or options.get("continue_final_message"))
+
+
+def begun_answer(prompt: Prompt | Sequence[int], options: Options) -> str | None:
+    """The text of the message that is continued, if one is. The prompt has been checked."""
+    last = prompt[-1] if options.get("continue_final_message") else None
+    return last["content"] if isinstance(last, Mapping) else None
+
+
 def prompt_tokens(
     model: Model, prompt: Prompt, options: Options, limit: int | None = None
 ) -> list[int]:
@@ -82,10 +94,11 @@ def encode_prompt(model: Model, prompt: Prompt, options: Options) -> list[int]:
 
 
 def build_request(model: Model, prompt: Prompt, options: Options) -> Request:
-    return request_for(model, encode_prompt(model, prompt, options), options)
+    tokens = encode_prompt(model, prompt, options)
+    return request_for(model, tokens, options, begun_answer(prompt, options) or "")
 
 
-def request_for(model: Model, tokens: Sequence[int], options: Options) -> Request:
+def request_for(model: Model, tokens: Sequence[int], options: Options, begun: str = "") -> Request:
     given = _given(options)
     logprobs = given.get("logprobs")
     if logprobs is not None:
@@ -95,7 +108,7 @@ def request_for(model: Model, tokens: Sequence[int], options: Options) -> Reques
         given.get("max_tokens", DEFAULT_MAX_TOKENS),
         sampling_of(options),
         frozenset() if given.get("ignore_eos") else model.eos_tokens,
-        _rules(model, tokens, given),
+        _rules(model, tokens, given, begun),
         logprobs,
         cache_salt=given.get("cache_salt"),
     )
@@ -127,7 +140,7 @@ def _within(name: str, value: Any, low: float, high: float, kind: type = Real) -
     return value
 
 
-def _rules(model: Model, prompt: Sequence[int], given: dict[str, Any]) -> list[Rule]:
+def _rules(model: Model, prompt: Sequence[int], given: dict[str, Any], begun: str) -> list[Rule]:
     rules: list[Rule] = []
     vocab_size = model.target.vocab_size
     penalties = (
@@ -146,10 +159,12 @@ def _rules(model: Model, prompt: Sequence[int], given: dict[str, Any]) -> list[R
             _within("a token in logit_bias", token, 0, vocab_size - 1, Integral)
             _within("a value in logit_bias", bias, -100, 100)
         rules.append(Bias(biases))
+    if suppressed := model.target.identity.suppressed_tokens:
+        rules.append(Bias(dict.fromkeys(suppressed, -math.inf)))
     if "json_schema" in given:
         require_extra("serve", "a JSON schema", "llguidance")
         from blockdraft.text.grammar import Grammar, vocabulary_of
 
         vocabulary = vocabulary_of(model.tokenizer, vocab_size, model.eos_tokens)
-        rules.append(Grammar.of_json(vocabulary, given["json_schema"]))
+        rules.append(Grammar.of_json(vocabulary, given["json_schema"], begun=begun))
     return rules

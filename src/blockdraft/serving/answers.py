@@ -1,15 +1,17 @@
 """An answer as every protocol sees it: reasoning, content and calls that open, grow and close."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from blockdraft.api.generation import Chunk, Completion
 from blockdraft.api.loading import Model
+from blockdraft.api.options import begun_answer, stop_strings
 from blockdraft.engine.request import Request
 from blockdraft.serving.task import Task
 from blockdraft.serving.tools import AnswerFormat, Parser, Span
+from blockdraft.text.stream import Stop
 
 
 @dataclass(eq=False)
@@ -32,8 +34,15 @@ class Event(NamedTuple):
 class Answer:
     """Without a parser, all of the text is content."""
 
-    def __init__(self, index: int, request: Request, parser: Parser | None, blank: bool) -> None:
-        self.index, self.request = index, request
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        stop: Sequence[str] | Stop,
+        parser: Parser | None,
+        blank: bool,
+    ) -> None:
+        self.index, self.request, self.stop = index, request, stop
         self.parts: list[Part] = []
         self.offsets = [0]  # Where each token's text begins, and then where the last one's ends.
         self.reasoning_tokens = 0
@@ -56,6 +65,8 @@ class Answer:
         if self.completion:
             events += self._read("", last=True)
             events += [Event("close", part) for part in self.parts[-1:]]
+            if self._parser and self._parser.in_arguments:  # No client may run such a call.
+                self.completion = replace(self.completion, finish_reason="length")
         return Update(self, chunk, events)
 
     def _read(self, piece: str, *, last: bool = False) -> Iterator[Event]:
@@ -83,11 +94,16 @@ class Update(NamedTuple):
 
 def answers_to(task: Task, model: Model, requests: Iterator[Request]) -> Iterator[Answer]:
     """A chat's answers are constrained by its tools and schema, and parsed into parts."""
-    form = None
-    if not task.options.get("raw"):
-        form = AnswerFormat(model, task.tools, task.json_schema, task.skip_special_tokens)
+    stop, blank = stop_strings(task.options), task.max_tokens == 0
+    if task.options.get("raw"):
+        yield from (Answer(index, x, stop, None, blank) for index, x in enumerate(requests))
+        return
+    begun = begun_answer(task.prompts[0], task.options)
+    form = AnswerFormat(
+        model, task.tools, task.json_schema, task.skip_special_tokens, stop=stop, begun=begun
+    )
     for index, request in enumerate(requests):
-        if form and (rule := form.rule(request.prompt)):
-            request = replace(request, rules=[*request.rules, rule])
-        parser = form.parser(request.prompt) if form else None
-        yield Answer(index, request, parser, blank=task.max_tokens == 0)
+        prompt = request.prompt
+        rules = filter(None, [form.rule(prompt), form.budget(prompt, task.thinking_budget)])
+        request = replace(request, rules=[*request.rules, *rules])
+        yield Answer(index, request, form.stop(prompt) if stop else (), form.parser(prompt), blank)

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from blockdraft.api.generation import Chunk
-from blockdraft.api.options import stop_strings
+from blockdraft.api.options import continues_text
 from blockdraft.api.scheduler import Ticket
 from blockdraft.errors import BlockdraftError
 from blockdraft.serving.answers import Answer, Update, answers_to
@@ -39,7 +39,6 @@ class Exchange(Response):
         super().__init__()
         self._worker, self._stream, self._task = worker, body.stream, body.task()
         task = self._task
-        self._stop = stop_strings(task.options)
         requests = planner.requests(task, planner.encode(task))
         self._unstarted = answers_to(task, planner.model, requests)
         self._answers = list(islice(self._unstarted, min(_AT_ONCE, worker.capacity)))
@@ -118,10 +117,12 @@ class Exchange(Response):
                     self._start(self._answers[-1])
 
     def _start(self, answer: Answer) -> None:
-        raw = bool(self._task.options.get("raw"))
+        task = self._task
         listener = partial(_hear, asyncio.get_running_loop(), self._results, answer)
-        skip = raw and self._task.skip_special_tokens  # A chat's parser needs them, and drops them.
-        settings = {"stop": self._stop, "raw": raw, "skip_special_tokens": skip}
+        # A chat's parser needs special tokens, and drops them itself.
+        skip = task.skip_special_tokens and bool(task.options.get("raw"))
+        raw = continues_text(task.options)
+        settings = {"stop": answer.stop, "raw": raw, "skip_special_tokens": skip}
         self._tickets.append(self._worker.submit(answer.request, listener, **settings))
 
     def _summary(self) -> str:

@@ -7,13 +7,13 @@ the prompt shares with the last one.
 """
 
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
+from blockdraft.text.calls.offering import tool_instructions, with_tools_listed, with_written_calls
 from blockdraft.text.template import ChatTemplate, Message, Messages
 
 Variables = Mapping[str, Any]
@@ -21,10 +21,6 @@ _Plan = Sequence[Callable[[Messages], Messages]]
 
 _MARK = "7301946{}5028"  # Digits pass through any filter.
 _MARKS = re.compile(_MARK.format(r"(\d{7})"))
-_TOOL_INSTRUCTIONS = (
-    "You can call these functions:\n<tools>\n{}\n</tools>\n\nTo call one, write:\n"
-    '<tool_call>\n{{"name": NAME, "arguments": {{...}}}}\n</tool_call>'
-)
 
 
 def render_whole(template: ChatTemplate, messages: Messages, variables: Variables) -> str:
@@ -40,7 +36,7 @@ def render_whole(template: ChatTemplate, messages: Messages, variables: Variable
 
     marked, owners = _marked(messages)
     refusal: BlockdraftError | None = None
-    for plan in _plans(marked, template.source):
+    for plan in _plans(marked, template):
         try:
             _check_marks(template.render(_rewritten(marked, plan), variables), owners)
         except BlockdraftError as error:
@@ -93,46 +89,19 @@ def _marked(messages: Messages) -> tuple[Messages, list[str]]:
     return [*map(marked, messages)], owners
 
 
-def lists_tools(template: ChatTemplate) -> bool:
-    return _with_tools_listed(template, [], {"tools": []}) is not None
-
-
 def _offer_tools(
     template: ChatTemplate, messages: Messages, variables: Variables
 ) -> tuple[Messages, Variables]:
     """The template lists the tools if it can. Otherwise the system message does."""
     system = [message for message in messages[:1] if message["role"] == "system"]
-    if listed := _with_tools_listed(template, system, variables):
+    if listed := with_tools_listed(template, system, variables):
         return messages, listed
-    listing = _TOOL_INSTRUCTIONS.format("\n".join(map(_json, variables["tools"])))
+    listing = tool_instructions(template, variables)
     first = _joined([*system, {"role": "system", "content": listing}])
     return [first, *messages[len(system) :]], {**variables, "tools": None}
 
 
-def _with_tools_listed(
-    template: ChatTemplate, system: Messages, variables: Variables
-) -> Variables | None:
-    tools, mark = variables["tools"], _MARK.format(0)
-    *completed, probe = map(_completed, [*tools, {"name": mark}])
-    sample, others = [*system, {"role": "user", "content": "?"}], {**variables, "tools": None}
-    # SmolLM3's templates have a name of their own for them, and not all of them take both.
-    for name, offered in itertools.product(("tools", "xml_tools"), (tools, completed)):
-        with suppress(BlockdraftError):
-            if mark in template.render(sample, {**others, name: [*offered, probe]}):
-                return {**others, name: offered}
-    return None
-
-
-def _completed(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """With the fields that are optional for clients, and that some templates need."""
-    if not isinstance(function := tool.get("function", tool), Mapping):
-        return tool
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    missing = {key: value for key, value in defaults.items() if not function.get(key)}
-    return {"type": "function", "function": {**function, **missing}}
-
-
-def _plans(messages: Messages, source: str) -> Iterator[_Plan]:
+def _plans(messages: Messages, template: ChatTemplate) -> Iterator[_Plan]:
     """From no change at all to a conversation of alternating user and assistant text.
 
     Each rewrite mends one habit of templates, and touches only the messages that meet it. So one
@@ -140,7 +109,7 @@ def _plans(messages: Messages, source: str) -> Iterator[_Plan]:
     """
 
     def calls_as_text(messages: Messages) -> Messages:
-        return [_with_written_calls(m, source) if "tool_calls" in m else m for m in messages]
+        return [with_written_calls(template, m) if "tool_calls" in m else m for m in messages]
 
     choices: list[list[_Plan]] = [
         [
@@ -280,18 +249,3 @@ def _one_call_a_turn(messages: Messages) -> Messages:
 
 def _calling(calls: Sequence[Any]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _with_written_calls(message: Message, source: str) -> Message:
-    """As the model would have written them."""
-    functions = [call["function"] for call in message["tool_calls"]]
-    calls = [{"name": each["name"], "arguments": each["arguments"]} for each in functions]
-    opening = next((tag for tag in ("<|tool_call|>", "[TOOL_CALLS]") if tag in source), None)
-    tagged = [f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls]
-    texts = [message["content"], *([opening + _json(calls)] if opening else tagged)]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return {**rest, "content": "\n".join(filter(None, texts))}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,9 +1,11 @@
 """Keeping the output within a grammar or a JSON schema, through llguidance."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import product
+from typing import Any, NoReturn
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -15,7 +17,9 @@ from blockdraft.text.schema import Node, Schema, refuse_schema
 from blockdraft.text.tokenizer import Tokenizer
 
 # Free whitespace lets a weak model pad for ever.
-TIDY_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+TIDY_JSON: Node = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LOOSE_JSON: Node = {"whitespace_pattern": r"[ \t\r\n]{1,32}"}
+_JSON_START = re.compile(r'\A\s*"|[{\[]|\Z')
 _NO_TEXT = b"\xff<>"  # How llguidance is told that a token matches nothing.
 
 
@@ -41,6 +45,9 @@ class Vocabulary:
             tokens = tokens[len(self._tokenizer.encode_text(lead)) :]
             if b"".join(self.tokens[token] for token in tokens if token < self.size) == data:
                 return tokens
+        return self.bytewise(data)
+
+    def bytewise(self, data: bytes) -> list[int]:
         return [self._single[byte] for byte in data if byte in self._single]
 
 
@@ -63,6 +70,19 @@ def json_rule(schema: Node, style: Mapping[str, Any] = TIDY_JSON) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': style})}"
 
 
+def compiles(schema: Node) -> bool:
+    """Keywords that the compiler does not know are let pass."""
+    lark = f"start: {json_rule(schema, {'lenient': True})}"
+    return not LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))[0]
+
+
+def refuse_continuing() -> NoReturn:
+    raise BlockdraftError(
+        "the assistant's last message begins an answer that the schema or the tools do not allow; "
+        "fix or drop it"
+    )
+
+
 class Grammar:
     """A rule for one answer, from a grammar in llguidance's dialect of Lark.
 
@@ -76,11 +96,18 @@ class Grammar:
         self.broken = False  # By a token that it does not allow.
 
     @classmethod
-    def of_json(cls, vocabulary: Vocabulary, given: Mapping[str, Any], lead: str = "") -> "Grammar":
+    def of_json(
+        cls, vocabulary: Vocabulary, given: Mapping[str, Any], lead: str = "", begun: str = ""
+    ) -> "Grammar":
+        """`begun` is the answer so far. It may have any spacing, and words before the JSON."""
         schema = Schema(given)
-        return cls(
-            vocabulary, f"start: {lead} value\nvalue: {json_rule(schema.standalone(schema.root))}"
-        )
+        root, start = schema.standalone(schema.root), _JSON_START.search(begun)
+        assert start
+        for text, style in product((begun, begun[start.start() :]), (TIDY_JSON, LOOSE_JSON)):
+            grammar = cls(vocabulary, f"start: {lead} value\nvalue: {json_rule(root, style)}")
+            if grammar.read(text.lstrip()):
+                return grammar
+        refuse_continuing()
 
     @property
     def complete(self) -> bool:
@@ -98,6 +125,12 @@ class Grammar:
         if self._usual is not self._matcher and not self._usual.try_consume_tokens([token]):
             self._usual = self._matcher
         self.broken |= not self._matcher.try_consume_tokens([token])
+
+    def read(self, text: str) -> bool:
+        """Advance over text. Returns whether the grammar allows it."""
+        for token in self._vocabulary.bytewise(text.encode()):
+            self.advance(token)
+        return not self.broken
 
     def expected(self, guesses: Sequence[int]) -> int | None:
         consumed = self._usual.try_consume_tokens(list(guesses)) if guesses else 0

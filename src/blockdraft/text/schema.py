@@ -4,7 +4,7 @@ The compiler recurses through references, and a long enough chain of them overfl
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NoReturn
 from urllib.parse import unquote
@@ -28,17 +28,24 @@ _FORMATS = {"date-time", "time", "date", "duration"}
 _FORMATS |= {"email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _KINDS: dict[str, Any] = {"$ref": str, "type": str | list} | dict.fromkeys(_MAPS, dict)
 _KINDS |= dict.fromkeys(("anyOf", "oneOf", "allOf", "enum", "required"), list)
-# These restrict nothing, except uniqueItems, which no grammar can express.
+# These restrict nothing.
 _DROPPED = {"$defs", "definitions", "$id", "$anchor", "$schema", "$comment", "x-guidance"}
-_DROPPED |= {"title", "description", "default", "examples", "uniqueItems"}
+_DROPPED |= {"title", "description", "default", "examples"}
 _SHAPE = {"type", "properties", "required", "items", "additionalProperties", "enum", "const"}
 _SHAPE |= {"anyOf", "$ref"}
+_COMBINING = ("allOf", "anyOf", "oneOf")
+_OPENING = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
 
 
 class Schema:
-    """A schema whose references all lead to numbered definitions. The root is number 0."""
+    """A schema whose references all lead to numbered definitions. The root is number 0.
 
-    def __init__(self, given: Mapping[str, Any] | bool, *, shape_only: bool = False) -> None:
+    An object that lists members gets no others, unless its schema asks for them.
+    """
+
+    def __init__(
+        self, given: Mapping[str, Any] | bool, compiles: Callable[[Node], bool] | None = None
+    ) -> None:
         objects: list[Node] = []
 
         def note(node: Node) -> Node:
@@ -54,24 +61,27 @@ class Schema:
         if too_large:
             refuse_schema(f"it has over {MAX_BYTES:,} bytes")
         self._named = {name: node for node in objects for name in _names(node)}
-        self.shape_only, self.parts = shape_only, 0
-        self._numbers, self._targets = {id(self._given): 0}, [self._given]
+        self._compiles, self.parts = compiles, 0
+        self._numbers, self._targets = {(id(self._given), True): 0}, [(self._given, True)]
+        self._wholes: list[Node] = []  # Those that alone say what their value may be.
         self._tagged: list[tuple[Node, str]] = []
         self._definitions: list[Node] = []
         self._uses: list[dict[int, int]] = []  # For each, those it refers to, and how deep in it.
-        for target in self._targets:  # The list grows as references are met.
+        for target, is_whole in self._targets:  # The list grows as references are met.
             self._uses.append({})
-            self._definitions.append(self._prepared(target, 1))
+            self._definitions.append(self._prepared(target, 1, is_whole))
         if self._depth() > MAX_DEPTH:
             refuse_schema(f"it is over {MAX_DEPTH} levels deep, counting references")
         for variant, tag in self._tagged:  # A tag with a default may be left out, says Pydantic.
             if isinstance(required := self.resolved(variant).setdefault("required", []), list):
                 required += [tag] * (tag not in required)
+        for node in self._wholes:
+            self._close(node)
         self.root = self._definitions[0]
 
-    def shape(self) -> "Schema":
-        """Only the types and members, without patterns, bounds and the like."""
-        return Schema(self._given, shape_only=True)
+    def relaxed(self, compiles: Callable[[Node], bool]) -> "Schema":
+        """With its types and members, and only those patterns, bounds and the like that compile."""
+        return Schema(self._given, compiles)
 
     def resolved(self, node: Node) -> Node:
         return self._definitions[_number(node["$ref"])] if "$ref" in node else node
@@ -104,10 +114,14 @@ class Schema:
         for option in options:
             yield from self.branches(_merged(rest, option), seen)
 
-    def _prepared(self, given: Any, level: int) -> Node:
-        self.parts += 1
+    def _count(self, parts: int) -> None:
+        self.parts += parts
         if self.parts > MAX_PARTS:
             refuse_schema(f"it has over {MAX_PARTS:,} subschemas")
+
+    def _prepared(self, given: Any, level: int, is_whole: bool) -> Node:
+        """It is not whole if another schema describes the same value, and may list more members."""
+        self._count(1)
         if isinstance(given, bool):
             return {} if given else {"enum": []}
         if not isinstance(given, dict):
@@ -115,23 +129,50 @@ class Schema:
         if level > MAX_NESTING:
             refuse_schema(f"it is nested over {MAX_NESTING} levels deep")
         node = {key: value for key, value in _simplified(given).items() if key not in _DROPPED}
-        if self.shape_only:
-            node = {key: value for key, value in node.items() if key in _SHAPE}
         for key, value in node.items():
             _check_member(key, value)
+        if self._compiles:
+            node = _compilable(node, self._compiles)
+        is_joint = _is_joint(node)
+        if is_whole and (is_joint or "properties" in node):
+            self._wholes.append(node)
+
+        def prepared(key: str, part: Any) -> Node:
+            is_joined = is_joint and key in _COMBINING
+            return self._prepared(part, level + 1, is_whole and not is_joined)
+
+        for key, value in node.items():
             if key in _MAPS:
-                node[key] = {name: self._prepared(x, level + 1) for name, x in value.items()}
+                node[key] = {name: prepared(key, part) for name, part in value.items()}
             elif key in _NESTED and isinstance(value, list):
-                node[key] = [self._prepared(item, level + 1) for item in value]
+                node[key] = [prepared(key, part) for part in value]
             elif key in _NESTED and value is not False:
-                node[key] = self._prepared(value, level + 1)
+                node[key] = prepared(key, value)
             elif key == "$ref":
-                node[key] = self._referred(value, level)
+                node[key] = self._referred(value, level, is_whole and not is_joint)
         if (tag := _tag(given)) is not None:
             self._tagged += [(variant, tag) for variant in node.get("anyOf", ())]
         return node
 
-    def _referred(self, reference: str, level: int) -> str:
+    def _close(self, node: Node) -> None:
+        """Allow only the members that it and the schemas joined with it list."""
+        parts, seen = [node], set()
+        for part in parts:  # The list grows.
+            more = [each for key in _COMBINING for each in part.get(key, ())]
+            if "$ref" in part and part["$ref"] not in seen:
+                seen.add(part["$ref"])
+                more.append(self.resolved(part))
+            self._count(len(more))
+            parts += more
+        names = [name for part in parts for name in part.get("properties", ())]
+        if names and not any(part.keys() & _OPENING for part in parts):
+            names += [str(name) for part in parts for name in part.get("required", ())]
+            own = node.get("properties", {})
+            node["properties"] = {name: own.get(name, {}) for name in names}
+            node["additionalProperties"] = False
+            self._count(len(node["properties"]) - len(own))
+
+    def _referred(self, reference: str, level: int, is_whole: bool) -> str:
         base, _, fragment = reference.partition("#")
         try:
             target: Any = self._named[base] if base else self._given
@@ -142,9 +183,9 @@ class Schema:
                 target = target[int(name) if isinstance(target, list) else name]
         except (LookupError, TypeError, ValueError):
             refuse_schema(f"the reference {reference!r:.80} is not in it")
-        number = self._numbers.setdefault(id(target), len(self._targets))
+        number = self._numbers.setdefault((id(target), is_whole), len(self._targets))
         if number == len(self._targets):
-            self._targets.append(target)
+            self._targets.append((target, is_whole))
         self._uses[-1][number] = max(level, self._uses[-1].get(number, 0))
         return f"{_REFERENCE}{number}"
 
@@ -158,6 +199,26 @@ class Schema:
         except CycleError:
             return sum(max(uses.values(), default=0) for uses in self._uses)
         return depths[0]
+
+
+def _is_joint(node: Node) -> bool:
+    """Whether it joins several descriptions of one object."""
+    own = "properties" in node or "required" in node
+    return own + len(node.keys() & {"$ref", "anyOf", "oneOf"}) + len(node.get("allOf", ())) > 1
+
+
+def _compilable(node: Node, compiles: Callable[[Node], bool]) -> Node:
+    """Each keyword is tried beside those that were kept before it, without the schemas inside."""
+    kept = {key: value for key, value in node.items() if key in _SHAPE}
+    tried = {key: node[key] for key in ("type",) if key in node}
+    for key in [key for key in node if key not in _SHAPE]:
+        hollow = {name: {} for name in node[key]} if key in _MAPS else node[key]
+        trial = tried if key in _NESTED else tried | {key: hollow}
+        if compiles(trial):
+            kept[key], tried = node[key], trial
+        elif key == "patternProperties":
+            kept["additionalProperties"] = True
+    return kept
 
 
 def _merged(outer: Node, inner: Node) -> Node:
@@ -174,6 +235,8 @@ def _simplified(given: Node) -> Node:
     node = dict(given)
     if str(node.get("format")) not in _FORMATS:  # The standard lets others be ignored.
         node.pop("format", None)
+    if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
+        node.pop("uniqueItems", None)  # Otherwise no grammar can express it.
     if node.get("propertyNames") == {"type": "string"}:
         del node["propertyNames"]
     if _tag(given) is not None and "oneOf" in node and "anyOf" not in node:

@@ -6,14 +6,14 @@ from typing import Any
 from blockdraft.api.loading import Model
 from blockdraft.engine.rules import Rule
 from blockdraft.errors import BlockdraftError
-from blockdraft.serving.tools.formats import HERMES, call_format, thoughts_format
 from blockdraft.serving.tools.functions import Tools
 from blockdraft.serving.tools.grammars import Grammars
-from blockdraft.serving.tools.parser import Parser
-from blockdraft.serving.tools.rule import AnswerRule
+from blockdraft.serving.tools.parser import ContentStop, Parser
+from blockdraft.serving.tools.rule import AnswerRule, ThinkingBudget
 from blockdraft.serving.tools.syntax import Syntax
-from blockdraft.text.fitting import lists_tools
-from blockdraft.text.grammar import vocabulary_of
+from blockdraft.text.calls.formats import HERMES, thoughts_format
+from blockdraft.text.calls.offering import call_format
+from blockdraft.text.grammar import Grammar, vocabulary_of
 
 
 class AnswerFormat:
@@ -25,13 +25,16 @@ class AnswerFormat:
         tools: Tools,
         json_schema: Mapping[str, Any] | None = None,
         skip_special_tokens: bool = False,
+        *,
+        stop: Sequence[str] = (),
+        begun: str | None = None,
     ) -> None:
+        """`begun` is the text of the message that the answers continue, if they do."""
+        self._begun = begun
         self._tokenizer = tokenizer = model.tokenizer
         template = tokenizer.tool_template if tools.schemas else tokenizer.template
-        source = template.source if template else ""
-        self._thoughts, form = thoughts_format(source), call_format(source)
-        if tools.schemas and not (template and lists_tools(template)):
-            form = HERMES  # The system message then lists them, and asks for this.
+        self._thoughts = thoughts_format(template.source if template else "")
+        form = call_format(template) if template else HERMES
         if tools.schemas and not (form or tools.required):
             raise BlockdraftError(
                 "blockdraft cannot parse this model's tool calls; force one with tool_choice"
@@ -50,21 +53,44 @@ class AnswerFormat:
             parallel=tools.parallel and form.parallel,
             calls_follow_content=json_schema is None,
             skipped=[tokenizer.decode([token]) for token in skipped],
+            stop=stop,
+            call_length=self._grammars.call_length if self._grammars else None,
         )
 
     def parser(self, prompt: Sequence[int]) -> Parser:
         opener, closer = self._thoughts or ("", "")
-        end = self._end_of(prompt)
-        return Parser(self._syntax, thinking=end.rfind(opener) > end.rfind(closer))
+        end, begun = self._end_of(prompt), self._begun or ""
+        is_open = end.rfind(opener) > end.rfind(closer) and opener not in begun
+        return Parser(self._syntax, thinking=is_open, begun=begun)
+
+    def stop(self, prompt: Sequence[int]) -> ContentStop:
+        return ContentStop(self.parser(prompt))
 
     def rule(self, prompt: Sequence[int]) -> Rule | None:
         if not (grammars := self._grammars):
             return None
         parser = self.parser(prompt)
-        first = [] if parser.thinking else grammars.answers(follows=False)
+        return AnswerRule(grammars, parser, self._first(grammars, parser, prompt))
+
+    def budget(self, prompt: Sequence[int], tokens: int | None) -> Rule | None:
+        if tokens is None or not self._thoughts:
+            return None
+        return ThinkingBudget(self._tokenizer, self.parser(prompt), self._thoughts.closer, tokens)
+
+    def _first(self, grammars: Grammars, parser: Parser, prompt: Sequence[int]) -> list[Grammar]:
+        """The alternatives for how an answer goes on from its prompt."""
+        if parser.thinking:
+            return []
+        begun = self._begun or ""
+        if self._thoughts and begun.lstrip().startswith(self._thoughts.opener):
+            begun = begun.partition(self._thoughts.closer)[2]
+        # The template of a continued message has written what comes before its content.
+        if begun.strip() or (self._begun is not None and self._syntax.form.before_content):
+            return grammars.continuing(begun, parser.undecided, is_open=bool(parser.open_call))
+        first = grammars.answers(follows=bool(self._begun))
         if first and (opener := self._thought_opener(prompt)):
             first.append(grammars.literal(opener))
-        return AnswerRule(grammars, parser, first)
+        return first
 
     def _thought_opener(self, prompt: Sequence[int]) -> str:
         """A model that has tokens for it may think first, unless its prompt has just done so."""

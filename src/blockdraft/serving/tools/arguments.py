@@ -9,11 +9,13 @@ import re
 from abc import ABC, abstractmethod
 
 from blockdraft.serving.tools.functions import Function, Value, json_type
+from blockdraft.text.calls.formats import GEMMA_QUOTE
 from blockdraft.text.stream import overlap
 
-GEMMA_QUOTE = '<|"|>'
 END_OF_VALUE = "</parameter>\n<"  # With the start of the next tag, so a value can hold this one.
-# Qwen's templates print these the Python way. Each has its JSON, and its type.
+# An escape in a string of a Python call.
+PYTHON_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux])"
+# Some templates print these the Python way. Each has its JSON, and its type.
 PYTHON_WORDS = {
     "True": ("true", "boolean"),
     "False": ("false", "boolean"),
@@ -39,7 +41,7 @@ class Reader(ABC):
 def reader_for(kind: str, function: Function) -> Reader:
     if kind == "tags":
         return TagReader(function)
-    return GemmaReader() if kind == "gemma" else JsonReader()
+    return {"json": JsonReader, "gemma": GemmaReader, "python": PythonReader}[kind]()
 
 
 def _inside_quotes(text: str) -> str:
@@ -99,6 +101,46 @@ class GemmaReader(JsonReader):
         step = super()._step(text, position)
         self._before_name = text[position] in "{," and self._open[-1:] == ["{"]
         return step
+
+
+class PythonReader(Reader):
+    """LFM2 writes `(city='Paris', exact=True)`, and may write any value as JSON."""
+
+    _NAME = re.compile(r"\s*(?:(?=\))|([^\s=)][^=]*?)\s*=)")
+    _IN_STRING = re.compile(rf"""[^'"\\]+|['"]|{PYTHON_ESCAPE}""")
+    _OUTSIDE = re.compile(rf"{'|'.join(PYTHON_WORDS)}|[^TFN]")
+
+    def __init__(self) -> None:
+        self._depth, self._quote, self._before_name = 0, "", False
+
+    def _step(self, text: str, position: int) -> tuple[str, int] | None:
+        pattern = self._IN_STRING if self._quote else self._OUTSIDE
+        if not (match := (self._NAME if self._before_name else pattern).match(text, position)):
+            return None
+        if self._before_name:
+            self._before_name = False
+            space = " " * match[0].startswith(" ")
+            return f'{space}"{_inside_quotes(match[1])}": ' if match[1] else "", match.end()
+        return (self._in_string if self._quote else self._outside)(match[0]), match.end()
+
+    def _in_string(self, piece: str) -> str:
+        if piece == self._quote:
+            self._quote = ""
+            return '"'
+        if piece.startswith("\\x"):
+            return f"\\u00{piece[2:]}"
+        if piece[0] == "\\" and piece[1] in '"\\/bfnrtu':
+            return piece
+        return "'" if piece == "\\'" else _inside_quotes(piece)  # Python keeps an unknown escape.
+
+    def _outside(self, piece: str) -> str:
+        if piece in ("'", '"'):
+            self._quote = piece
+            return '"'
+        self._depth += (piece in "([{") - (piece in ")]}")
+        self._before_name = self._depth == 1 and piece in "(,"
+        self.done = not self._depth
+        return {"(": "{", ")": "}"}.get(piece) or PYTHON_WORDS.get(piece, [piece])[0]
 
 
 class TagReader(Reader):

@@ -10,6 +10,7 @@ from blockdraft.text.schema import MAX_PARTS, Node, Schema
 
 MAX_TOOLS = 512
 _NO_PARAMETERS: Node = {"type": "object", "properties": {}}
+_NO_MORE: Node = {"additionalProperties": False}
 _TYPES = ("string", "object", "array", "number", "boolean", "null")
 _STRING_LIMITS = {"pattern", "format", "minLength", "maxLength", "allOf"}
 
@@ -55,7 +56,9 @@ class Function(NamedTuple):
     def signatures(self) -> list[Node]:
         """The kinds of object that the arguments may be. Nearly always there is one."""
         branches = self.schema.branches(self.schema.root)
-        return [branch for branch in branches if branch.get("type", "object") == "object"]
+        objects = [branch for branch in branches if branch.get("type", "object") == "object"]
+        # An empty list of parameters means none. Further in, it means an object of any kind.
+        return [_NO_MORE | each if each.get("properties") == {} else each for each in objects]
 
     def parameter(self, name: str) -> Value:
         options = [members(signature) for signature in self.signatures]
@@ -106,7 +109,7 @@ class Tools:
 def members(node: Node) -> Members:
     """An object that lists its members gets no others, unless its schema asks for them."""
     listed, names = node.get("properties", {}), [*map(str, node.get("required", ()))]
-    further = node.get("additionalProperties", False if "properties" in node else {})
+    further = node.get("additionalProperties", False if listed else {})
     further = further if isinstance(further, dict) else None
     possible = {name: value for name, value in listed.items() if value != {"enum": []}}
     return Members(

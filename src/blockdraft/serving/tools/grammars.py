@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
-from blockdraft.serving.tools.formats import CallFormat, escaped
 from blockdraft.serving.tools.functions import Function, Tools
 from blockdraft.serving.tools.lark import call_grammar, lead
-from blockdraft.text.grammar import Grammar, Vocabulary
+from blockdraft.text.calls.formats import CallFormat, escaped
+from blockdraft.text.grammar import Grammar, Vocabulary, compiles, refuse_continuing
 
 
 class Grammars:
@@ -45,6 +45,28 @@ class Grammars:
             grammars.append(Grammar.of_json(self.vocabulary, self._json_schema, before))
         return grammars
 
+    def continuing(self, begun: str, call: str, *, is_open: bool) -> list[Grammar]:
+        """The alternatives after the text `begun`. Its end, `call`, may be the start of a call."""
+        calls = []
+        if self.functions and (is_open or self._required):
+            grammar = self.call(follows=not call)
+            calls = [grammar] if grammar.read(call) else []
+        if self._json_schema is not None and not calls:
+            return [Grammar.of_json(self.vocabulary, self._json_schema, begun=begun)]
+        if (is_open or self._required) and not calls:
+            refuse_continuing()
+        return calls
+
+    def call_length(self, text: str) -> int:
+        """Of the valid call that the text begins with, or 0."""
+        grammar = self.call(follows=False)
+        for size, character in enumerate(text, 1):
+            if not grammar.read(character):
+                break
+            if grammar.complete:
+                return size
+        return 0
+
     def literal(self, text: str) -> Grammar:
         return Grammar(self.vocabulary, f"start: /{escaped(text)}/")
 
@@ -62,11 +84,17 @@ class Grammars:
         return larks
 
     def _usable(self, function: Function) -> Function:
-        """A tool that is not strict falls back to its shape if its schema does not compile."""
-        try:
-            self._compiled([function])
-        except BlockdraftError as error:
-            if function.strict or function.schema.shape_only:
-                raise BlockdraftError(f"tool {function.name!r:.80}: {error}") from error
-            return self._usable(function._replace(schema=function.schema.shape()))
-        return function
+        """A tool that is not strict loses the keywords that do not compile.
+
+        If they fail only together, it loses all but its types and members.
+        """
+        fallbacks = [] if function.strict else [compiles, lambda node: False]
+        while True:
+            try:
+                self._compiled([function])
+            except BlockdraftError as error:
+                if not fallbacks:
+                    raise BlockdraftError(f"tool {function.name!r:.80}: {error}") from error
+                function = function._replace(schema=function.schema.relaxed(fallbacks.pop(0)))
+            else:
+                return function

@@ -1,21 +1,27 @@
 """The grammar of a call to any of a request's tools, in llguidance's dialect of Lark."""
 
 import json
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from blockdraft.serving.tools.arguments import END_OF_VALUE, GEMMA_QUOTE, PYTHON_WORDS
-from blockdraft.serving.tools.formats import GAP, CallFormat, Piece, escaped, exact, spaced
-from blockdraft.serving.tools.functions import Function, Members, members
-from blockdraft.text.grammar import TIDY_JSON, json_rule
+from blockdraft.serving.tools import spelling
+from blockdraft.serving.tools.arguments import END_OF_VALUE
+from blockdraft.serving.tools.functions import Function, Members, Value, members
+from blockdraft.text.calls.formats import (
+    GAP,
+    GEMMA_QUOTE,
+    CallFormat,
+    Piece,
+    escaped,
+    exact,
+    spaced,
+)
+from blockdraft.text.grammar import LOOSE_JSON, TIDY_JSON, json_rule
 from blockdraft.text.schema import Node, refuse_schema
 
 _MOST_TRACKED = 63  # A rule's parameter has a bit for each member that has been written.
 _MOST_CHARACTERS = 2 << 20  # Each parameter repeats the definitions that it refers to.
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
-_BARE_NAME = r"[^\s<>:{}\[\],\x22]{1,100}"
-_LOOSE_JSON = {"whitespace_pattern": GAP.replace("{0,", "{1,")}
 
 
 def lead(form: CallFormat) -> str:
@@ -71,7 +77,7 @@ class _Lark:
     def punctuation(self, mark: str) -> str:
         usual = mark + " " * (mark in ",:" and not self.form.compact)
         return self.text(
-            Piece(usual, GAP * (mark not in "{[") + escaped(mark) + GAP * (mark not in "}]"))
+            Piece(usual, GAP * (mark not in "{[(") + escaped(mark) + GAP * (mark not in "}])"))
         )
 
     def until(self, end: str) -> str:
@@ -109,13 +115,13 @@ class _Arguments:
             refuse_schema(f"the parameters of {self._function.name!r:.60} are not an object")
         if self._kind == "json":
             return self._value({"anyOf": [node | {"type": "object"} for node in signatures]})
-        write = self._tags if self._kind == "tags" else self._gemma_object
+        write = {"tags": self._tags, "gemma": self._object, "python": self._keywords}[self._kind]
         return self._lark.rule(" | ".join(map(write, signatures)))
 
     def _value(self, node: Node) -> str:
         if (key := json.dumps(node)) not in self._values:
             name = self._values[key] = self._lark.name()
-            write = self._gemma_value if self._kind == "gemma" else self._json_value
+            write = self._json_value if self._kind in ("json", "tags") else self._literal
             self._lark.rule(write(node), name=name)
         return self._values[key]
 
@@ -124,7 +130,7 @@ class _Arguments:
         branches = [*self._function.schema.branches(node)]
         others = [branch for branch in branches if branch != {"type": "null"}]
         only, null = others[0] if len(others) == 1 else {}, ' | "null"' * (others != branches)
-        if _is_plain_array(only):
+        if _is_plain_array(only, () if self._function.strict else ["uniqueItems"]):
             return self._brackets(only["items"]) + null
         is_plain = only.get("type") == "object" and only.keys() <= _PLAIN_OBJECT
         if (
@@ -135,31 +141,35 @@ class _Arguments:
             return self._braces(listed) + null
         return self._json(node)
 
-    def _gemma_value(self, node: Node) -> str:
-        """Gemma 4 writes JSON with bare names and its own quotes. JSON itself is read too."""
-        lark, value = self._lark, self._function.value(node)
-        options = [lark.text(exact(GEMMA_QUOTE + word + GEMMA_QUOTE)) for word in value.words]
-        if value.any_text:
-            options = [f"{lark.text(exact(GEMMA_QUOTE))} {lark.until(GEMMA_QUOTE)}"]
+    def _literal(self, node: Node) -> str:
+        """Gemma 4's and Python's values are JSON with other quotes. JSON itself is read too."""
+        value = self._function.value(node)
+        options = (
+            self._gemma_strings(value) if self._kind == "gemma" else spelling.python_words(value)
+        )
         for branch in value.others:
             array: Node = {"items": {}} | branch
             if branch["type"] == "object" and "const" not in branch:
-                options.append(self._gemma_object(branch))
-            elif _is_plain_array(array, self._function.strict):
+                options.append(self._object(branch))
+            elif _is_plain_array(array, () if self._function.strict else array.keys()):
                 options.append(self._brackets(array["items"]))
             else:
                 options.append(self._json(branch))
         return " | ".join(options)
 
-    def _gemma_object(self, node: Node) -> str:
+    def _gemma_strings(self, value: Value) -> list[str]:
+        lark = self._lark
+        if value.any_text:
+            return [f"{lark.text(exact(GEMMA_QUOTE))} {lark.until(GEMMA_QUOTE)}"]
+        return [lark.text(exact(GEMMA_QUOTE + word + GEMMA_QUOTE)) for word in value.words]
+
+    def _object(self, node: Node) -> str:
         is_plain = node.keys() <= _PLAIN_OBJECT or not self._function.strict
         return self._braces(members(node)) if is_plain else self._json(node)
 
     def _tags(self, node: Node) -> str:
         """Qwen's `<parameter=NAME>`. Each value's end takes the next tag's `<` with it."""
         lark = self._lark
-        if self._function.strict and (keys := node.keys() - _PLAIN_OBJECT):
-            refuse_schema(f"this model's call format cannot enforce {min(keys)!r:.40}")
         newline = exact("\n", "")
         opened, closed = lark.text(newline), lark.text(newline + exact(END_OF_VALUE))
 
@@ -167,15 +177,32 @@ class _Arguments:
             value, tag = self._function.value(node), lark.terminal('"parameter="', key, '">"')
             if value.any_text:
                 return f"{tag} {lark.until(END_OF_VALUE)}"
-            spelt = [word for word, (_, kind) in PYTHON_WORDS.items() if kind in value.other_types]
+            spelt = spelling.python_constants(value)
             words = "|".join(map(escaped, value.words + spelt))
             options = [lark.terminal(opened, f"/{words}/", closed)] if value.words or spelt else []
             if value.others:
                 options.append(f"{opened} {self._value({'anyOf': value.others})} {closed}")
             return f"{tag} {lark.rule(' | '.join(options))}"
 
+        tags = self._members(self._parameters(node), spelling.TAG_NAMES, item, "")
         start = lark.text(spaced("\n<"))
-        return f'{start} {self._members(members(node), _tag_name, item, "")} "/function>"'
+        return f'{start} {tags} "/function>"'
+
+    def _keywords(self, node: Node) -> str:
+        """Python's `(name=value)`."""
+        start, equals, comma, end = map(self._lark.punctuation, "(=,)")
+
+        def item(key: str, node: Node) -> str:
+            return f"{self._lark.terminal(key, equals)} {self._value(node)}"
+
+        keywords = self._members(self._parameters(node), spelling.KEYWORDS, item, comma)
+        return f"{start} {keywords} {end}"
+
+    def _parameters(self, node: Node) -> Members:
+        """For a format in which they cannot be written as one JSON object."""
+        if self._function.strict and (keys := node.keys() - _PLAIN_OBJECT):
+            refuse_schema(f"this model's call format cannot enforce {min(keys)!r:.40}")
+        return members(node)
 
     def _braces(self, listed: Members) -> str:
         lark = self._lark
@@ -184,8 +211,8 @@ class _Arguments:
         def item(key: str, node: Node) -> str:
             return f"{lark.terminal(key, colon)} {self._value(node)}"
 
-        spell = _gemma_name if self._kind == "gemma" else _quoted
-        return f"{start} {self._members(listed, spell, item, comma)} {end}"
+        names = spelling.KEYS[self._kind]
+        return f"{start} {self._members(listed, names, item, comma)} {end}"
 
     def _brackets(self, items: Node) -> str:
         (start, comma, end), item = map(self._lark.punctuation, "[,]"), self._value(items)
@@ -194,41 +221,27 @@ class _Arguments:
     def _members(
         self,
         listed: Members,
-        spell: Callable[[str], str],
+        naming: spelling.Naming,
         item: Callable[[str, Node], str],
         separator: str,
     ) -> str:
         """`item` is given a member's name as a terminal, and its schema."""
-        names = [escaped(spell(name)) for name in listed.named]
+        names = [*map(naming.listed, listed.named)]
         items = [*map(item, (f"/{name}/" for name in names), listed.named.values())]
         further = ""
         if listed.further is not None:
             taken = f" & ~/{'|'.join(names)}/" if names else ""
-            further = item(f"(/{_BARE_NAME}/{taken})", listed.further)
+            further = item(f"(/{naming.further}/{taken})", listed.further)
         return self._lark.any_order(items, len(listed.required), further, separator)
 
     def _json(self, node: Node) -> str:
         lark = self._lark
         usual = {"whitespace_flexible": False} if lark.form.compact else TIDY_JSON
         style: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
-        style |= (usual if lark.usual else _LOOSE_JSON) | {"lenient": not self._function.strict}
+        style |= (usual if lark.usual else LOOSE_JSON) | {"lenient": not self._function.strict}
         return lark.rule(json_rule(self._function.schema.standalone(node), style))
 
 
-def _is_plain_array(node: Node, exactly: bool = True) -> bool:
+def _is_plain_array(node: Node, unenforced: Iterable[str]) -> bool:
     is_array = node.get("type") == "array" and isinstance(node.get("items"), dict)
-    return is_array and (len(node) == 2 or not exactly)
-
-
-def _quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
-
-
-def _gemma_name(name: str) -> str:
-    return name if re.fullmatch(_BARE_NAME, name) else _quoted(name)
-
-
-def _tag_name(name: str) -> str:
-    if ">" in name:
-        refuse_schema(f"this model cannot write the name {name!r:.60}")
-    return name
+    return is_array and node.keys() <= {"type", "items", *unenforced}

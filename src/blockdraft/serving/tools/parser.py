@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from blockdraft.serving.tools.arguments import JsonReader, Reader, reader_for
 from blockdraft.serving.tools.syntax import Syntax
+from blockdraft.text.stream import StopStrings
 
 
 class Span(NamedTuple):
@@ -18,34 +19,79 @@ class Span(NamedTuple):
 
 
 class Parser:
-    def __init__(self, syntax: Syntax, *, thinking: bool = False) -> None:
+    def __init__(self, syntax: Syntax, *, thinking: bool = False, begun: str = "") -> None:
+        """`begun` is the start of the answer, which the client wrote. Of that, only a call that is
+        still open is given out."""
         self.thinking = thinking
-        self.calls = 0  # Whole ones, which count in a thought only while it is open.
+        self.calls = 0  # Those whose arguments are whole.
         self._syntax = syntax
         self._step = self._text
         self._buffer = self._opener = ""
         self._spans: list[Span] = []
         self._reader: Reader = JsonReader()
+        self._call: list[str] = []  # The text that the open call has taken.
         self._at_start = True  # Nothing has come but thoughts.
         # White space is held back, because it is dropped where it pads a tag.
         self._space, self._after_tag = "", thinking
-        # A call inside reasoning counts only if the reasoning never closes, so both are kept.
-        self._as_calls: list[Span] = []
-        self._as_thought: list[str] = []
+        self._known = 0  # Characters at the start of the buffer that the client has already.
+        self._stop = StopStrings(())
+        self._resume(begun)
+        self._stop = StopStrings(syntax.stop)
 
     @property
-    def opening(self) -> str:
-        """The text of a call that has begun, until its name is known."""
-        return self._buffer if self._step == self._head else ""
+    def stopped_by(self) -> str | None:
+        """The stop string that ended the content, and with it the answer."""
+        return self._stop.stopped_by
+
+    @property
+    def open_call(self) -> str:
+        """The text of the call that is being written, unless it is in a thought."""
+        is_open = self._step != self._text and not self.thinking
+        return self.undecided if is_open else ""
+
+    @property
+    def undecided(self) -> str:
+        """The end of the text, from where a call or another marker may begin."""
+        return "".join(self._call) + self._buffer
+
+    @property
+    def in_arguments(self) -> bool:
+        return self._step == self._arguments
 
     def feed(self, text: str, *, last: bool = False) -> list[Span]:
         self._buffer += text
-        while self._step(last):
+        while not self.stopped_by and self._step(last):
             pass
         if last:
-            self._finish()
+            self._give_text(self._space, last=True)
         spans, self._spans = self._spans, []
         return spans
+
+    def drafted(self) -> list[Span]:
+        """The end of a thought with its whole calls read as such, or nothing if it has none.
+
+        No grammar steers a thought, so this is where those calls are checked.
+        """
+        syntax, text, done = self._syntax, self._buffer, 0
+        spans: list[Span] = []
+        if self._step != self._draft or not syntax.call_length:
+            return []
+        for head in syntax.head.finditer(text):
+            start, wanted = head.start(), syntax.parallel or not spans
+            if wanted and start >= done and (size := syntax.call_length(text[start:])):
+                call = Parser(syntax).feed(text[start : start + size], last=True)
+                spans += [Span("reasoning", text[done:start].strip()), *call]
+                done = start + size
+        spans += [Span("reasoning", text[done:].strip())] if spans else []
+        return [span for span in spans if span.text]
+
+    def _resume(self, begun: str) -> None:
+        spans = self.feed(begun)
+        starts = [place for place, span in enumerate(spans) if span.kind == "call"]
+        self._spans = spans[starts[-1] :] if self._call and starts else []
+        self.calls = int(self._step == self._tail)
+        self._space, self._known = "", len(self._buffer)
+        self._after_tag &= not self._buffer
 
     # Each step deals with the start of the buffer, and returns whether to go on.
 
@@ -64,13 +110,17 @@ class Parser:
             self._opener, self._step = marker, self._head
         elif thoughts and marker == (thoughts.closer if self.thinking else thoughts.opener):
             self._switch_thinking(marker)
-        elif self._take(len(marker)) in syntax.form.ignored:
-            self._after_tag = self._at_start
+        else:
+            self._take(len(marker))
+            self._after_tag = self._at_start if marker in syntax.form.ignored else self._after_tag
         return bool(marker)
 
     def _head(self, last: bool) -> bool:
         syntax, size = self._syntax, len(self._opener)
-        if match := syntax.head.match(self._buffer):
+        if (match := syntax.head.match(self._buffer)) and self.thinking:
+            self._step = self._draft
+            return True
+        if match:
             return self._begin_call(match)
         interrupted = syntax.interruptions.find(self._buffer[size:], True)[1]
         if not (last or interrupted or len(self._buffer) > syntax.longest_head):
@@ -80,9 +130,23 @@ class Parser:
         self._step = self._text
         return True
 
+    def _draft(self, last: bool) -> bool:
+        """A call in a thought counts only if the thought never closes, so the rest is held back."""
+        assert self._syntax.thoughts
+        thought, closed, _ = self._buffer.partition(self._syntax.thoughts.closer)
+        if not (closed or last):
+            return False
+        spans, text = [] if closed else self.drafted(), self._take(len(thought))
+        if spans:
+            self._spans, self._space = self._spans + spans, ""
+        else:
+            self._say(text)
+        self._step = self._text
+        return True
+
     def _arguments(self, last: bool) -> bool:
         given, size = self._reader.read(self._buffer)
-        self._take(size)
+        self._take_for_call(size)
         self._give(Span("arguments", given))
         if self._reader.done:
             self.calls, self._step = self.calls + 1, self._tail
@@ -95,50 +159,63 @@ class Parser:
         if not (match := syntax.tail.match(self._buffer)) and not last:
             return False
         self._take(match.end() if match else len(self._buffer))
-        self._step, self._after_tag = self._text, True
+        self._step, self._after_tag, self._call = self._text, True, []
         return True
 
     def _begin_call(self, head: re.Match[str]) -> bool:
         function, kind = self._syntax.functions[head[1]], self._syntax.form.arguments
-        if self.thinking and not self._as_thought:
-            self._as_thought = [self._space]
-        self._take(head.end())
-        self._space, self._step = "", self._arguments
+        self._give_text("", last=True)
+        self._take_for_call(head.end())
+        self._space, self._step, self._at_start = "", self._arguments, False
         self._give(Span("call", function.name))
         self._reader = reader_for(kind, function)
-        self._at_start &= self.thinking
         return True
 
     def _switch_thinking(self, marker: str) -> None:
-        self._drop_drafts()
         self._take(len(marker))
         self.thinking, self._space, self._after_tag = not self.thinking, "", True
 
-    def _drop_drafts(self) -> None:
-        if self._as_thought:
-            self._spans.append(Span("reasoning", "".join(self._as_thought).rstrip()))
-            self._as_calls, self._as_thought, self._space, self.calls = [], [], "", 0
-
-    def _finish(self) -> None:
-        if self._as_calls and self.calls:
-            self._spans += self._as_calls
-        else:
-            self._drop_drafts()
-            self._give(Span("reasoning" if self.thinking else "content", self._space))
+    def _take_for_call(self, size: int) -> None:
+        self._call.append(self._buffer[:size])
+        self._take(size)
 
     def _take(self, size: int) -> str:
-        taken, self._buffer = self._buffer[:size], self._buffer[size:]
-        if self._as_thought:
-            self._as_thought.append(taken)
+        """Returns what is new to the client."""
+        taken, self._buffer = self._buffer[self._known : size], self._buffer[size:]
+        self._known = max(self._known - size, 0)
         return taken
 
     def _say(self, text: str) -> None:
         text = self._space + (text.lstrip() if self._after_tag else text)
         said = text.rstrip() if self._syntax.has_tags else text
         self._space, self._after_tag = text[len(said) :], self._after_tag and not text
-        self._give(Span("reasoning" if self.thinking else "content", said))
+        self._give_text(said)
+
+    def _give_text(self, text: str, *, last: bool = False) -> None:
+        if self.thinking:
+            self._give(Span("reasoning", text))
+        else:
+            self._give(Span("content", self._stop.push(text, last=last)))
 
     def _give(self, span: Span) -> None:
         surplus = self.calls and not self._syntax.parallel and span.kind in ("call", "arguments")
         if span.text and not surplus:
-            (self._as_calls if self._as_thought else self._spans).append(span)
+            self._spans.append(span)
+
+
+class ContentStop:
+    """A `Stop` that looks for stop strings in an answer's content alone.
+
+    It lets all text pass, since the parser that reads the answer cuts it at the same place.
+    """
+
+    def __init__(self, parser: Parser) -> None:
+        self._parser = parser
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._parser.stopped_by
+
+    def push(self, text: str, *, last: bool = False) -> str:
+        self._parser.feed(text, last=last)
+        return text

@@ -1,10 +1,10 @@
 """What a parser looks for in the answers to one request."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from blockdraft.serving.tools.formats import GAP, CallFormat, Piece, Thoughts, escaped
 from blockdraft.serving.tools.functions import Function
+from blockdraft.text.calls.formats import CallFormat, Thoughts, escaped
 
 _LONGEST_MARKUP = 512  # Before a call's arguments, beside its name.
 
@@ -36,7 +36,11 @@ class Syntax:
         parallel: bool = True,
         calls_follow_content: bool = True,
         skipped: Iterable[str] = (),
+        stop: Sequence[str] = (),
+        call_length: Callable[[str], int] | None = None,
     ) -> None:
+        """`call_length` measures the valid call that a text begins with. It is 0 for none."""
+        self.stop, self.call_length = stop, call_length
         self.thoughts, self.form, self.parallel = thoughts, form, parallel
         self.functions = {function.written_name: function for function in functions}
         self.openers = (*form.openers, *form.first_openers) if functions else ()
@@ -51,11 +55,6 @@ class Syntax:
 
         names = "|".join(map(escaped, self.functions))
         self.longest_head = _LONGEST_MARKUP + max(map(len, self.functions), default=0)
-        brace = "" if form.arguments == "tags" else rf"(?={GAP}\{{)"
-
-        def head(before: Piece | None) -> re.Pattern[str]:
-            start = before.pattern if before else "(?!)"
-            return re.compile(f"{start}({names}){form.after_name.pattern}{brace}")
-
-        self.head, self.next_head = head(form.before_name), head(form.between)
+        self.head = re.compile(form.head(names))
+        self.next_head = re.compile(form.head(names, form.between) if form.between else "(?!)")
         self.tail = re.compile(form.after_arguments.pattern)

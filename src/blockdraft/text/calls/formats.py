@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 GAP = r"[ \t\r\n]{0,32}"  # Bounded, so that a weak model cannot pad for ever.
+GEMMA_QUOTE = '<|"|>'
+_ARGUMENTS_START = {"json": rf"{GAP}\{{", "gemma": rf"{GAP}\{{", "python": r"\(", "tags": ""}
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,18 @@ class CallFormat(NamedTuple):
     after_name: Piece
     after_arguments: Piece
     between: Piece | None = None  # From one call's arguments to the next name, if they are a list.
-    arguments: Literal["json", "tags", "gemma"] = "json"
+    arguments: Literal["json", "tags", "gemma", "python"] = "json"
     first_openers: tuple[str, ...] = ()  # These count only at the very start of an answer.
     parallel: bool = True
     compact: bool = False  # Whether its JSON usually has no spaces.
     ignored: tuple[str, ...] = ()  # Markup around content.
     before_content: str = ""
     before_part: Piece = Piece()  # What may come between a thought or a call and the next part.
+
+    def head(self, names: str, before: Piece | None = None) -> str:
+        """A pattern for a call up to its arguments. Its group is one of the pattern `names`."""
+        start, after = (before or self.before_name).pattern, self.after_name.pattern
+        return f"{start}({names}){after}(?={_ARGUMENTS_START[self.arguments]})"
 
 
 _NAME = spaced('{"name": ') + exact('"')
@@ -107,6 +114,24 @@ GEMMA_4 = CallFormat(
     arguments="gemma",
     compact=True,
 )
+LFM2 = CallFormat(
+    ("<|tool_call_start|>",),
+    exact("<|tool_call_start|>") + spaced("["),
+    Piece(),
+    spaced("]<|tool_call_end|>"),
+    spaced(", "),
+    arguments="python",
+)
+_R1 = "<\uff5ctool\u2581{}\uff5c>".format
+_R1_NAME = exact(_R1("call\u2581begin") + "function" + _R1("sep"))
+_R1_END = spaced("\n```" + _R1("call\u2581end"))
+DEEPSEEK_R1 = CallFormat(  # Its distillations are Qwen and Llama models.
+    (_R1("calls\u2581begin"),),
+    exact(_R1("calls\u2581begin")) + _R1_NAME,
+    exact("\n```json\n"),
+    _R1_END + spaced(_R1("calls\u2581end")),
+    _R1_END + spaced("\n") + _R1_NAME,
+)
 _CHANNELS, _TURN = ("<|channel|>commentary", "<|channel|>analysis"), "<|start|>assistant"
 _RECIPIENTS = tuple(f"{header} to=functions." for header in (*_CHANNELS, _TURN, ""))
 _FINAL = "<|channel|>final<|message|>"
@@ -128,8 +153,8 @@ HARMONY = CallFormat(  # gpt-oss. The recipient comes before or after the channe
     before_part=optional(escaped(_TURN)),
 )
 
-# By the first of these that a chat template's source holds.
-_CALL_FORMATS = {
+# By what gives each away in a chat template's source. An earlier one goes first.
+CALL_FORMATS = {
     "<|channel|>": HARMONY,
     "<|tool_call>": GEMMA_4,
     "<parameter=": QWEN_TAGS,
@@ -138,6 +163,9 @@ _CALL_FORMATS = {
     "[ARGS]": MISTRAL,
     "[TOOL_CALLS]": MISTRAL_LIST,
     '"parameters": dictionary': LLAMA_3,
+    "<|tool_call_start|>": LFM2,
+    "List of tools: ": LFM2,
+    _R1("sep"): DEEPSEEK_R1,
 }
 _THOUGHTS = {
     "<|channel|>": Thoughts("<|channel|>analysis<|message|>", "<|end|>"),
@@ -145,10 +173,6 @@ _THOUGHTS = {
     "[THINK]": Thoughts("[THINK]", "[/THINK]"),
     "think>": Thoughts("<think>", "</think>"),
 }
-
-
-def call_format(template_source: str) -> CallFormat | None:
-    return next((form for sign, form in _CALL_FORMATS.items() if sign in template_source), None)
 
 
 def thoughts_format(template_source: str) -> Thoughts | None:
