@@ -61,9 +61,8 @@ def _keeps_late_system(template: ChatTemplate, variables: Variables) -> bool:
     roles = ("system", "user", "system", "assistant", "system", "user")
     sample = [{"role": role, "content": _MARK.format(f"{n:07}")} for n, role in enumerate(roles)]
     with suppress(BlockdraftError):
-        return [*map(int, _MARKS.findall(template.render(sample, variables)))] == [
-            *range(len(roles))
-        ]
+        found = _MARKS.findall(template.render(sample, variables))
+        return [*map(int, found)] == [*range(len(roles))]
     return False
 
 
@@ -193,7 +192,8 @@ def _late_system_in_place(messages: Messages) -> Messages:
         return {"role": "user", "content": f"System message: {message['content']}"}
 
     count = _count_first_system(messages)
-    runs = _runs(messages[count:], goes_on)
+    rest = [m for m in messages[count:] if m["role"] != "system" or m["content"].strip()]
+    runs = _runs(rest, goes_on)
     return [*messages[:count], *(_joined([*map(labelled, run)]) for run in runs)]
 
 
