@@ -88,6 +88,13 @@ def test_each_way_to_ask_for_thinking_works_on_each_route(path, fields, effort, 
     assert (found.options["reasoning_effort"], found.thinking_budget) == (effort, budget)
 
 
+def test_a_thought_ends_at_its_budget(actor):
+    actor.says = "<think>" + "hm " * 20 + "</think>Yes."
+    thinking = {"type": "enabled", "budget_tokens": 16}
+    thought, text = post(actor, MESSAGES, {"messages": HELLO, "thinking": thinking})["content"]
+    assert 0 < len(thought["thinking"]) <= 16 and text["type"] == "text"
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "cause"),
     [
