@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -26,11 +27,17 @@ def checked_threads(threads: int) -> int:
     return threads
 
 
+@cache
+def _pool(threads: int) -> _kernels.Pool:
+    """All models share it. A second pool's idle threads would spin on the cores of the first's."""
+    return _kernels.Pool(threads)
+
+
 class Runtime:
     def __init__(self, threads: int | None = None, kernels: _kernels.Kernels | None = None) -> None:
         self.threads = default_threads() if threads is None else checked_threads(threads)
         self.kernels = kernels or _kernels.supported_kernels()[0]
-        self._pool = _kernels.Pool(self.threads)
+        self._pool = _pool(self.threads)
         self._memory_nodes = memory_nodes()
         self._slab: Array = np.empty(0, np.uint8)
         self._slab_lock = threading.Lock()
