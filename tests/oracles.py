@@ -3,8 +3,9 @@
 import numpy as np
 from tiny import VOCAB, run
 
-from blockdraft.engine.propose.drafting import ChainProposer
-from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.propose.chain import ChainProposer
+from blockdraft.engine.propose.sources.block import BlockSource
+from blockdraft.engine.propose.speculation import TreeProposer, free_sources
 
 ACCURACIES = {"perfect": 1.0, "half right": 0.5, "wrong": 0.0}
 
@@ -52,7 +53,15 @@ def oracle_for(target, request, accuracy, **options):
     return plain, Oracle(plain.tokens, accuracy, **options)
 
 
-class EagerTreeProposer(TreeProposer):
+class Trees(TreeProposer):
+    """With a block drafter, or None."""
+
+    def __init__(self, drafter, *, lookup=True, forks=True):
+        models = [BlockSource(drafter)] if drafter else []
+        super().__init__([*free_sources(lookup=lookup), *models], forks=forks)
+
+
+class EagerTreeProposer(Trees):
     """Never learns that rows cost anything, so its trees are wide and independent of time."""
 
     def observe_cost(self, rows, seconds):

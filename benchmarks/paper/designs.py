@@ -14,9 +14,11 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.paper.experiment import Experiment
-from benchmarks.paper.replay import FreeRows, replayed_tau
+from benchmarks.paper.replay import replayed_tau
+from benchmarks.replaying import FreeRows
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
+from blockdraft.engine.propose.sources.block import BlockSource
 from blockdraft.system import default_threads
 from blockdraft.training.hardware import workers
 from blockdraft.training.recipe import Recipe
@@ -33,10 +35,10 @@ def measure(options, design):
         anchors = experiment.train(experiment.examples, options.minutes)
         chain = experiment.tau(experiment.scored)
         experiment.save(Path(folder))
-        drafter = model.drafter(DrafterCheckpoint(folder))
+        drafter = model.drafting.drafter(DrafterCheckpoint(folder))
     alone, both = (
         replayed_tau(
-            FreeRows(drafter, options.rows, lookup),
+            FreeRows([BlockSource(drafter)], options.rows, lookup),
             (experiment.corpus.load(x.number) for x in experiment.scored),
             recipe,
             model.target.identity.hidden_size,

@@ -10,7 +10,7 @@ from benchmarks.paper.eagle import EagleDrafter
 from benchmarks.paper.replay import HELD_OUT_EVERY, held_out
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.propose.sources.block import BlockSource
 from blockdraft.engine.request import Request
 from blockdraft.evaluation.bench.comparison import BASELINE, Comparison, score
 from blockdraft.evaluation.bench.modes import local
@@ -19,7 +19,9 @@ from blockdraft.training.data.corpus import Corpus
 
 def proposer_of(model, folder, lookup):
     if folder.name.startswith("eagle3"):
-        return TreeProposer(EagleDrafter(folder, model.target), lookup=lookup)
+        return model.drafting.combined(
+            BlockSource(EagleDrafter(folder, model.target)), lookup=lookup
+        )
     return model.proposer(folder, lookup=lookup)
 
 

@@ -16,7 +16,7 @@ from benchmarks.rivals.llama_cpp import complete, serving
 from blockdraft.api.generation import Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.cli import run
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.request import Request
 from blockdraft.text.prompts.reader import read_prompts
 
@@ -43,7 +43,7 @@ def main():
             narrow = checkpoint.edited(checkpoint.fields.values | {"dflash_config": own})
             variants, kind = variants | {"--paper, same shortlist": narrow}, "draft-dflash2"
         generators = {
-            name: Generator(model, ChainProposer(model.drafter(each, paper=True)))
+            name: Generator(model, ChainProposer(model.drafting.drafter(each.as_in_paper())))
             for name, each in variants.items()
         }
         command = [options.llama_server, "-m", target, "-md", drafter, "--spec-type", kind]

@@ -30,9 +30,10 @@ from blockdraft.backends.pytorch.drafter import TorchDrafter, TorchRelay
 from blockdraft.backends.pytorch.loading import checked_device
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.propose.sources.block import BlockSource
+from blockdraft.engine.propose.speculation import TreeProposer, free_sources
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
@@ -133,7 +134,7 @@ def check_tokens(shape, device):
         yield "the graphs outlive a dropped drafter", decode(target, None, greedy)[0] == expected
     if target.device.type == "cuda":
         torch.cuda.set_sync_debug_mode("warn")
-        _, waits = decode(target, TreeProposer(drafter), sampled)
+        _, waits = decode(target, TreeProposer([*free_sources(), BlockSource(drafter)]), sampled)
         torch.cuda.set_sync_debug_mode("default")
         yield "one or two waits a step", 1 <= waits <= 2
 

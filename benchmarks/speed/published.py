@@ -78,7 +78,7 @@ def main():
             started = time.perf_counter()
             drafters[design] = NativeDrafter(DrafterCheckpoint(folder), target)
             print(f"A first launch fits {design} in {time.perf_counter() - started:.0f} s.")
-        paper = NativeDrafter(DrafterCheckpoint(Path(name, "DFlash")), target, paper=True)
+        paper = NativeDrafter(DrafterCheckpoint(Path(name, "DFlash")).as_in_paper(), target)
 
         passes = pass_seconds(target, CONTEXT, [1, *(x + 1 for x in DEPTHS)], repeats=REPEATS)
         costs = ", ".join(f"{rows} rows {x / passes[1]:.2f}×" for rows, x in passes.items())

@@ -20,7 +20,8 @@ from blockdraft.backends.native.runtime import Runtime
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.loop import Engine
-from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.propose.sources.block import BlockSource
+from blockdraft.engine.propose.speculation import TreeProposer, free_sources
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 
@@ -49,7 +50,8 @@ def main():
         checkpoint = Source(path).checkpoint()
         target = NativeTarget(checkpoint, Runtime(), Precision.choose(checkpoint))
         save_paper_drafter(folder := Path(name, "drafter"), DECODER, DRAFTER)
-        proposer = TreeProposer(NativeDrafter(DrafterCheckpoint(folder), target))
+        drafter = NativeDrafter(DrafterCheckpoint(folder), target)
+        proposer = TreeProposer([*free_sources(), BlockSource(drafter)])
         (plain, base), (job, seconds) = decode_by_turns([Engine(target), Engine(target, proposer)])
     assert job.tokens == plain.tokens and len(job.output) == TOKENS
     tables.header("Shape", "Guesses", "Accepted", "Speed over plain")

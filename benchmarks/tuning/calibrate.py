@@ -1,68 +1,101 @@
-"""Fit the starting weights in engine/propose/calibration.py on a training run's held-out answers.
+"""Fit the starting weights of the guess sources on a model's answers.
 
-python -m benchmarks.tuning.calibrate RUN_FOLDER
+    python -m benchmarks.tuning.calibrate PROMPTS... --model MODEL [--temperature T]
+
+The model needs a trained drafter. Its answers are replayed with each mix of lookup, that drafter
+and a draft model, and each table of weights is fitted on all the mixes that start from it.
 """
 
 import argparse
-import pprint
 from collections import defaultdict
-from pathlib import Path
+from itertools import combinations
+from unittest import mock
 
 import numpy as np
 import torch
 
-from benchmarks.paper.replay import FreeRows, held_out, replayed_tau
-from blockdraft.api.loading import Model, Placement
-from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.engine.propose import calibration
-from blockdraft.training.data.corpus import Corpus
-from blockdraft.training.recipe import Recipe
+from benchmarks.replaying import FreeRows, Replay, replay
+from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
+from blockdraft.api.options import Options
+from blockdraft.engine.propose.calibration import Rating
+from blockdraft.engine.request import Request
+from blockdraft.evaluation.bench.suites import load_suites, request_of
+from blockdraft.evaluation.doctor.probes import Probes
+
+ROWS, TOKENS = 6, 144
+PULL = 5.0  # Towards the present weights, so that rare evidence does not run wild.
+
+
+def observed(proposer, recordings):
+    """Each rating on an accepted path, with the token that came. The weights stay as they are."""
+    seen = []
+    with mock.patch.object(Rating, "learn", lambda *pair: seen.append(pair)):
+        tau = replay(proposer, recordings)
+    print(f"{' + '.join(source.name for source in proposer.sources[1:])}: τ {tau:.3f}")
+    return seen
 
 
 def fit(observations):
-    """The most likely weights, pulled gently towards zero."""
-    names = sorted({name for guesses, _ in observations for g in guesses for name in g.evidence})
-    width = 1 + max(len(guesses) for guesses, _ in observations)  # Place 0 is "none of them".
-    evidence = np.zeros((len(observations), width, len(names)))
-    absent, labels = np.ones(evidence.shape[:2], bool), np.zeros(len(observations), int)
-    for row, (guesses, token) in enumerate(observations):
+    """The most likely weights, by source, greediness and the number of models of a mix."""
+    columns, start, cells, tables = {}, [], [], {}
+    width = 1 + max(len(rating.guesses) for rating, _ in observations)  # 0 is "none of them".
+    absent, labels = np.ones((len(observations), width), bool), np.zeros(len(observations), int)
+    for row, ((mix, guesses, evidence), token) in enumerate(observations):
         absent[row, : 1 + len(guesses)] = False
-        for place, guess in enumerate(guesses, 1):
-            evidence[row, place] = [guess.evidence.get(name, 0) for name in names]
-            labels[row] += place * (guess.token == token)
-    evidence, absent, labels = map(torch.from_numpy, (evidence, absent, labels))
-    weights = torch.zeros(len(names), dtype=torch.float64, requires_grad=True)
+        labels[row] = next((n for n, x in enumerate(guesses, 1) if x.token == token), 0)
+        models = sum(source.is_model for source in mix.sources)
+        for source, by_guess in zip(mix.sources, evidence, strict=True):
+            prior = source.prior(greedy=mix.greedy, models=models)
+            table = tables.setdefault(id(prior), (source.name, mix.greedy, models))
+            for place, own in enumerate(by_guess, 1):
+                for name, value in own.items():
+                    if (column := columns.setdefault((table, name), len(columns))) == len(start):
+                        start.append(prior.get(name, 0.0))
+                    cells.append((row * width + place, column, value))
+    places, indices, values = map(torch.tensor, zip(*cells, strict=True))
+    weights = (start := torch.tensor(start)).clone().requires_grad_()
 
     def objective():
         weights.grad = None
-        scores = (evidence @ weights).masked_fill(absent, -torch.inf)
-        loss = torch.nn.functional.cross_entropy(scores, labels, reduction="sum")
-        (loss := loss + 0.1 * weights.square().sum()).backward()
+        scores = torch.zeros(absent.size).index_add(0, places, values * weights[indices])
+        scores = scores.view(absent.shape).masked_fill(torch.from_numpy(absent), -torch.inf)
+        loss = torch.nn.functional.cross_entropy(scores, torch.from_numpy(labels), reduction="sum")
+        (loss := loss + PULL * (weights - start).square().sum()).backward()
         return loss
 
     torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe").step(objective)
-    return {name: round(value, 1) for name, value in zip(names, weights.tolist(), strict=True)}
+    fitted = defaultdict(dict)
+    for (table, name), weight in zip(columns, weights.tolist(), strict=True):
+        fitted[table][name] = round(weight, 1)
+    return fitted
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    run = parser.parse_args().run
-    checkpoint, corpus = DrafterCheckpoint(run), Corpus(run / "answers")
-    recipe = Recipe().updated(checkpoint.side.section("training")["recipe"])
-    model = Model.load(checkpoint.side.section("target")["name"], Placement("native", threads=1))
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--draft-model", default=DEFAULT_MODEL)
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--limit", type=int, default=8, help="prompts from each file")
+    options = parser.parse_args()
+    model = Model.load(options.model, Placement("native"))
+    block = model.drafting.block_source(model.find_drafter("auto"))
+    models = block, model.drafting.draft_model(options.draft_model)
+    asked = Options(max_tokens=TOKENS, temperature=options.temperature, seed=0, thinking=False)
+    suites = load_suites(options.files, (), options.limit)
+    requests = [request_of(model, x, asked) for suite in suites for x in suite.conversations]
+    probes = Probes.write(model, requests, block.taps, seconds=np.inf)
 
-    observed = defaultdict(list)
-    calibration.Calibrator.learn = lambda self, *observation: observed[self.mode].append(
-        observation
-    )
-    for drafter in (model.drafter(checkpoint), None):
-        examples = (corpus.load(outline.number) for outline in held_out(corpus))
-        tau = replayed_tau(
-            FreeRows(drafter, 6), examples, recipe, model.target.identity.hidden_size
-        )
-        print(f"{'drafter and lookup' if drafter else 'lookup'}: tau {tau:.3f}")
-    pprint.pp({mode: fit(each) for mode, each in sorted(observed.items())}, width=400)
+    def recordings():
+        for x in probes.items:
+            features = np.concatenate(x.prompt + x.features)
+            target = Replay(x.context + x.answer, features, probes.hidden_size)
+            yield target, Request(x.context, len(x.answer), requests[0].sampling)
+
+    mixes = [mix for count in range(3) for mix in combinations(models, count)]
+    observations = [x for mix in mixes for x in observed(FreeRows(mix, ROWS), recordings())]
+    for table, weights in fit(observations).items():
+        print(table, weights)
 
 
 if __name__ == "__main__":

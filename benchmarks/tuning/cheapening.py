@@ -11,10 +11,12 @@ import argparse
 import numpy as np
 
 from benchmarks import tables
-from benchmarks.paper.replay import FreeRows, replayed_tau
+from benchmarks.paper.replay import replayed_tau
+from benchmarks.replaying import FreeRows
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.api.options import Options
 from blockdraft.backends.native import backbone, draft_head
+from blockdraft.engine.propose.sources.block import BlockSource
 from blockdraft.evaluation.bench.suites import load_suites, request_of
 from blockdraft.evaluation.doctor.probes import Probes
 from blockdraft.text.loops import is_loop
@@ -44,10 +46,10 @@ def answers(model, suite, taps, tokens):
 def proposer(drafter, step):
     """With the first so many changes."""
     draft_head._TOLERATED_MISSES = TOLERATED if step >= 2 else -1
-    trees = FreeRows(drafter, ROWS, lookup=False)
+    source = BlockSource(drafter)
     if step < 3:
-        trees.depth = WholeBlock()
-    return trees
+        source.depth = WholeBlock()
+    return FreeRows([source], ROWS, lookup=False)
 
 
 def main():
@@ -57,7 +59,7 @@ def main():
     parser.add_argument("--drafter", action="append", help="all must read the same taps")
     parser.add_argument("--limit", type=int, default=4, help="prompts from each file")
     parser.add_argument("--tokens", type=int, default=128)
-    options, backbone._LARGE = parser.parse_args(), 0
+    options, backbone.LARGE_DRAFTER = parser.parse_args(), 0
     model = Model.load(options.model, Placement("native", threads=1))
     checkpoints = [model.find_drafter(name) for name in options.drafter or ["auto"]]
     suites, taps = load_suites(options.files, (), options.limit), checkpoints[0].config.taps
@@ -66,7 +68,7 @@ def main():
 
     for checkpoint in checkpoints:
         checkpoint.ranking, means = (), []
-        drafters = model.drafter(checkpoint, paper=True), model.drafter(checkpoint)
+        drafters = [model.drafting.drafter(x) for x in (checkpoint.as_in_paper(), checkpoint)]
         tables.header(f"Block {checkpoint.config.block_size}", *examples, "Mean τ", "Loss")
         for step, name in enumerate(STEPS):
             trees = proposer(drafters[step > 0], step)

@@ -1,6 +1,9 @@
 """Names for the NumPy arrays that cross module boundaries, and bfloat16."""
 
 import math
+import operator
+from collections.abc import Sequence
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two texts start with in common."""
+    return next(compress(count(), map(operator.ne, a, b)), min(len(a), len(b)))
 
 
 def to_float32(array: Array) -> Floats:

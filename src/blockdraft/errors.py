@@ -29,6 +29,10 @@ class ContextLengthError(BlockdraftError):
         self.tokens, self.limit = tokens, limit
 
 
+class Unavailable(BlockdraftError):
+    """A place has no file of the wanted kind, or cannot be reached to look for one."""
+
+
 class Unsupported(BlockdraftError):
     """A well-formed model has a feature that only PyTorch can run."""
 

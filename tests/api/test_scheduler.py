@@ -15,7 +15,7 @@ from blockdraft.api.loading import Model, Placement
 from blockdraft.api.scheduler import Abandoned, Scheduler
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling

@@ -18,7 +18,7 @@ from blockdraft.backends.pytorch.loading import adopt
 from blockdraft.backends.pytorch.sampling import choose
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.protocols import Segment
 from blockdraft.engine.request import Request

@@ -36,9 +36,14 @@ CONFIGS = {
 }
 
 
+def drafter_of(model, path, paper=False):
+    checkpoint = DrafterCheckpoint(path)
+    return model.drafting.drafter(checkpoint.as_in_paper() if paper else checkpoint)
+
+
 def draft_of(model, path, paper=True, depth=None, text=TEXT):
     """The draft after `text`, whose features arrive in two parts."""
-    drafter = model.drafter(DrafterCheckpoint(path), paper=paper)
+    drafter = drafter_of(model, path, paper)
     _, features = tiny.feed(model.target, model.target.new_cache(0), text[:-1], drafter.taps)
     context = drafter.new_context()
     drafter.extend(context, [features[:20], features[20:33]])

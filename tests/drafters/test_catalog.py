@@ -17,10 +17,11 @@ def test_auto_takes_the_published_drafter(reference, drafter_folder, monkeypatch
         "blockdraft.drafters.checkpoint.locate",
         lambda name, **_: asked.append(name) or drafter_folder,
     )
+    monkeypatch.setattr("blockdraft.formats.hub.download_size", lambda *_: None)
     monkeypatch.setattr("blockdraft.drafters.catalog.bundled_drafter", lambda identity: None)
     qwen = Model.load(tiny.save(reference, tmp_path / "Qwen3-4B"), Placement(threads=1))
     with caplog.at_level(logging.INFO):
-        assert qwen.proposer("auto").drafter
+        assert qwen.proposer("auto").sources[-1].name == "drafter"
     assert asked == ["z-lab/Qwen3-4B-DFlash-b16"] and asked[0] in caplog.text
     assert "--no-thinking" not in caplog.text  # This template does not think unless told to.
 
@@ -60,7 +61,7 @@ def test_a_models_name_never_changes_thinking(
     assert default.prompt_tokens == on.prompt_tokens > off.prompt_tokens
 
 
-def test_auto_falls_back_to_lookup_with_a_hint(model, caplog):
+def test_a_model_too_small_for_a_draft_model_gets_lookup(model, caplog):
     with caplog.at_level(logging.INFO):
-        assert model.proposer("auto").drafter is None
-    assert "blockdraft train" in caplog.text
+        assert model.proposer("auto").sources[-1].name == "lookup"
+    assert caplog.messages == ["drafting with lookup alone"]

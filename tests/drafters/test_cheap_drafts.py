@@ -85,7 +85,7 @@ def test_a_shorter_block_is_the_authors_at_that_size(model, reference, second, t
 
 def test_a_large_drafter_has_four_bits_and_is_fitted_once(model, monkeypatch, tmp_path):
     monkeypatch.setenv("BLOCKDRAFT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(backbone, "_LARGE", 0)
+    monkeypatch.setattr(backbone, "LARGE_DRAFTER", 0)
     monkeypatch.setattr(store, "_SMALLEST", 0)
     fitted, pack = [], packing._pack
     monkeypatch.setattr(packing, "_pack", lambda *x: fitted.append(x[2]) or pack(*x))

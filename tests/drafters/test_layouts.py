@@ -25,6 +25,7 @@ from drafters.drafts import (
     TEXT,
     authors_scores,
     draft_of,
+    drafter_of,
     scores_of,
 )
 from drafters.test_speculators_package import their_scores
@@ -38,7 +39,7 @@ from blockdraft.backends.native import packing
 from blockdraft.drafters import speculators
 from blockdraft.drafters.checkpoint import DrafterCheckpoint, save_drafter
 from blockdraft.drafters.trial import ScaleTrial
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.request import Request
 
 BASE = tiny.drafter_config()
@@ -192,13 +193,13 @@ def test_a_scale_that_engines_disagree_on_is_tried_both_ways(cli, backend, tmp_p
     cli("export", unsaid, "--model", folder, "--out", tmp_path / "out")
     cli("export", said, "--model", folder, "--format=gguf", "--out", tmp_path / "out.gguf")
     for path, tried in [(said, 0), (ours, 0), (tmp_path / "out", 1), (tmp_path / "out.gguf", 1)]:
-        assert isinstance(model.proposer(path).drafter, ScaleTrial) == tried
-    assert not isinstance(model.proposer(unsaid, paper=True).drafter, ScaleTrial)
+        assert isinstance(model.drafting.block_source(path).drafter, ScaleTrial) == tried
+    assert not isinstance(model.proposer(unsaid, paper=True).sources[0].drafter, ScaleTrial)
 
     # Whichever way of drafting a text follows, that way wins.
     _, features = tiny.feed(model.target, model.target.new_cache(0), TEXT, (0, 2))
     for path, expected in [(unsaid, 1), (said, scale)]:
-        trial, writer = model.proposer(unsaid).drafter, model.drafter(DrafterCheckpoint(path))
+        trial, writer = model.drafting.block_source(unsaid).drafter, drafter_of(model, path)
         contexts, text = {each: each.new_context() for each in (writer, trial)}, TEXT[:2]
         for row in range(8):
             for each, context in contexts.items():
@@ -211,9 +212,10 @@ def test_a_scale_that_engines_disagree_on_is_tried_both_ways(cli, backend, tmp_p
 
 def test_a_trial_ends_and_leaves_the_better_scale(target):
     class Scaled(Oracle):
-        def draft(self, *arguments):
-            self._accuracy = 0.8 if self.embedding_scale == 7 else 0.4
-            return super().draft(*arguments)
+        def draft(self, contexts, texts, depth, embedding_scale):
+            self.embedding_scale = embedding_scale
+            self._accuracy = 0.8 if embedding_scale == 7 else 0.4
+            return super().draft(contexts, texts, depth)
 
     plain = tiny.run(target, None, request := Request(TEXT, 400))
     drafter = Scaled(plain.tokens, 0)

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from drafters.drafts import drafter_of
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.drafters.eight_bit import in_eight_bits
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.training.data.corpus import Corpus, Example
@@ -40,7 +41,7 @@ def features_of(target):
 
 def draft_of(model, path, paper=True):
     drafter, (first, rest) = (
-        model.drafter(DrafterCheckpoint(path), paper=paper),
+        drafter_of(model, path, paper),
         features_of(model.target),
     )
     context = drafter.new_context()
@@ -99,7 +100,7 @@ def test_the_text_is_that_of_plain_decoding_alone_and_in_a_batch(loaded, samplin
     tiny.save_random_drafter(tmp_path, relay_config(**WINDOW), {"draft_vocabulary": [*range(99)]})
     requests = [Request(tiny.tokens(length, length), 20, sampling) for length in (1, 40, 17)]
     plain = [job.tokens for job in tiny.run(loaded.target, None, *requests)]
-    chains = ChainProposer(loaded.drafter(DrafterCheckpoint(tmp_path)))
+    chains = ChainProposer(drafter_of(loaded, tmp_path))
     for proposer in (loaded.proposer(tmp_path), chains):
         jobs = tiny.run(loaded.target, proposer, *requests)
         assert [job.tokens for job in jobs] == plain

@@ -20,7 +20,7 @@ from transformers import (
 from blockdraft import BlockdraftError
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.prefixes import PrefixCache
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.request import Request
 from blockdraft.engine.rules import Bias, Penalties
 from blockdraft.engine.sampling import Sampling
@@ -270,7 +270,7 @@ def test_a_second_turn_prefills_only_what_is_new_and_drafts_the_same(model, draf
             proposed.append(trees[0].tokens)
             return trees
 
-    drafter, prefixes = model.proposer(drafter_folder).drafter, PrefixCache(1 << 24)
+    drafter, prefixes = model.drafting.block_source(drafter_folder).drafter, PrefixCache(1 << 24)
     proposed = []
     first = tiny.run(model.target, Recording(drafter), Request(PROMPT * 9, 20), prefixes=prefixes)
     runs = []

@@ -6,18 +6,17 @@ import time
 import numpy as np
 import pytest
 import tiny
-from oracles import Oracle, OracleDraft
+from oracles import Oracle, OracleDraft, Trees
 
 from blockdraft.engine.loop import Engine
-from blockdraft.engine.propose.calibration import Calibration, Guess
+from blockdraft.engine.propose.calibration import Calibrator
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.propose.cost import CostCurve
-from blockdraft.engine.propose.drafting import ChainProposer
-from blockdraft.engine.propose.guesses import add_drafted, matched_guesses
-from blockdraft.engine.propose.lookup import Lookup, Match
-from blockdraft.engine.propose.speculation import TreeProposer
+from blockdraft.engine.propose.sources.block import BlockSource
+from blockdraft.engine.propose.sources.distribution import Distribution
+from blockdraft.engine.propose.sources.lookup import Lookup, LookupSource, Match
 from blockdraft.engine.protocols import TargetOutput
-from blockdraft.engine.request import Request
-from blockdraft.engine.sampling import Sampling
+from blockdraft.engine.request import Job, Request
 
 MACHINES = {
     "five rows free": lambda rows: max(1, 0.21 * rows),
@@ -76,9 +75,7 @@ class Simulation:
 
     def speedup(self, accuracy, *, lookup=False, jobs=1, length=2000):
         drafter = None if accuracy is None else self.drafter(accuracy)
-        tiny.run(
-            self, TreeProposer(drafter, lookup=lookup), *[Request(self._text[:1], length)] * jobs
-        )
+        tiny.run(self, Trees(drafter, lookup=lookup), *[Request(self._text[:1], length)] * jobs)
         return length * self._cost(jobs) / self.now
 
 
@@ -121,7 +118,7 @@ def test_a_fair_drafter_never_slows_a_crowd(monkeypatch, machine, jobs):
 def test_a_crowd_leaves_the_drafter_out_but_still_copies(monkeypatch):
     simulation = Simulation(monkeypatch, RANDOM_TEXT[:50] * 50, lambda rows: 3 + rows)
     drafter = simulation.drafter(0.5)
-    jobs = tiny.run(simulation, TreeProposer(drafter), *[Request(RANDOM_TEXT[:1], 900)] * 8)
+    jobs = tiny.run(simulation, Trees(drafter), *[Request(RANDOM_TEXT[:1], 900)] * 8)
     assert drafter.drafts < 10 and jobs[0].steps < 450
 
 
@@ -130,7 +127,7 @@ def test_the_drafter_returns_after_a_crowd_unless_the_end_is_near(monkeypatch, l
     simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES["five rows free"])
     drafter = simulation.drafter(0.8)
     requests = [Request(RANDOM_TEXT[:1], 100 + more) for more in [0] * 15 + [left]]
-    tiny.run(simulation, TreeProposer(drafter, lookup=False), *requests)
+    tiny.run(simulation, Trees(drafter, lookup=False), *requests)
     assert (drafter.drafts > 1) == drafts
 
 
@@ -159,12 +156,20 @@ def test_the_cost_curve_ignores_drift_in_the_machines_speed():
     assert curve(5) / curve(1) == pytest.approx(1.8, rel=0.03)
 
 
+def matching(text):
+    job, lookup = Job(Request(text, 9), None, text, 99), LookupSource()
+    lookup.open(job)
+    return job, lookup, lookup.opinion(job, (text[-1],))
+
+
 def test_evidence_tells_tokens_of_the_text_and_rare_matches_apart():
-    lookup, tokens = Lookup(), np.array([7, 20, 30])
-    lookup.extend([9000, 7, 20, 9000])
-    guesses = matched_guesses(lookup, lookup.suffix, prompt_length=0)
-    add_drafted(guesses, tokens, np.zeros(3, np.float32), lookup, Sampling(), 4, 0)
-    matched, seen, new = (guesses[token].evidence for token in tokens)
+    job, lookup, opinion = matching([9000, 7, 20, 9000])
+    tokens, logits = np.array([7, 20, 30]), np.zeros(3, np.float32)
+    drafted = Distribution("drafter", job, (9000,), tokens, logits, set(job.tokens))
+    opinions = {lookup: opinion, BlockSource(Oracle([], 0)): drafted}
+    _, guesses, evidence = Calibrator().rate(opinions, greedy=True)
+    by_token = {guess.token: a | b for guess, a, b in zip(guesses, *evidence, strict=True)}
+    matched, seen, new = map(by_token.get, tokens)
     assert matched["rare_match"] > 0 > matched["rare"]
     assert matched["matched_odds"] == seen["odds"] == new["odds"]
     assert seen.keys() - new.keys() == {"seen"}
@@ -180,15 +185,12 @@ def test_lookup_prefers_the_longest_match_and_then_the_latest():
 
 @pytest.mark.parametrize("truth", [0.1, 0.9])
 def test_calibration_converges_on_what_happens(truth):
-    model, random, rated = (
-        Calibration().model(greedy=True, drafted=False),
-        np.random.default_rng(0),
-        [],
-    )
+    calibrator, random, rated = Calibrator(), np.random.default_rng(0), []
+    _, lookup, opinion = matching([5, 6, 7, 1, 5, 6, 7])
     for _ in range(3000):
-        model.rate(guesses := [Guess(1, "lookup", {"match3": 1.0})])
-        model.learn(guesses, int(random.random() < truth))
-        rated.append(guesses[0].probability)
+        rating = calibrator.rate({lookup: opinion}, greedy=True)
+        rating.learn(int(random.random() < truth))
+        rated.append(rating.guesses[0].probability)
     assert np.mean(rated[1000:]) == pytest.approx(truth, abs=0.03)
 
 
@@ -204,7 +206,7 @@ def test_the_drafter_reads_no_more_than_its_window_of_a_long_prompt(target):
     assert 20 <= drafter.read < 40
 
 
-@pytest.mark.parametrize("kind", [ChainProposer, TreeProposer])
+@pytest.mark.parametrize("kind", [ChainProposer, Trees])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_an_overflowing_drafter_is_dropped_with_a_warning(target, monkeypatch, caplog, kind, value):
     overflow = np.arange(2), np.float32([0, value])
@@ -219,13 +221,13 @@ def test_an_overflowing_drafter_is_dropped_with_a_warning(target, monkeypatch, c
 def test_no_guesses_share_a_pass_with_a_prompt(monkeypatch):
     simulation = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 1)
     requests = Request(RANDOM_TEXT[:1], 100), Request(RANDOM_TEXT[:400], 1)
-    tiny.run(simulation, TreeProposer(Oracle(RANDOM_TEXT, 1)), *requests)
+    tiny.run(simulation, Trees(Oracle(RANDOM_TEXT, 1)), *requests)
     assert simulation.rows[1:5] == [1 + 48] * 4 and simulation.rows[6] > 1
 
 
 def test_arrivals_under_load_do_not_wake_a_resting_drafter(monkeypatch):
     simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES["no row free"])
-    engine = Engine(simulation, TreeProposer(drafter := simulation.drafter(0), lookup=False))
+    engine = Engine(simulation, Trees(drafter := simulation.drafter(0), lookup=False))
     for step in range(1000):
         if step % 10 == 0:
             engine.submit(Request(RANDOM_TEXT[:1], 80))
@@ -240,7 +242,7 @@ def test_a_block_is_as_long_as_the_trees_can_use(monkeypatch, accuracy, least, m
             self._depth = min(depth, 15)
             return super().draft(contexts, texts)
 
-    proposer = TreeProposer(Shortened(RANDOM_TEXT, accuracy), lookup=False)
+    proposer = Trees(Shortened(RANDOM_TEXT, accuracy), lookup=False)
     simulation = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 1 + 0.03 * rows)
     tiny.run(simulation, proposer, Request(RANDOM_TEXT[:1], 600))
-    assert least <= int(proposer.depth) <= most
+    assert least <= int(proposer.sources[-1].depth) <= most

@@ -10,6 +10,7 @@ from ggufs import save_gguf
 from variants import VARIANTS, made_from
 
 from blockdraft import LLM
+from blockdraft.drafters.config import OWN_EMBEDDING
 from blockdraft.formats.safetensors import WEIGHTS, Tensors, save_tensors
 from blockdraft.formats.table import Table
 from blockdraft.formats.weights import Weight
@@ -58,3 +59,14 @@ def test_writing_over_the_file_is_an_error(running, share):
     file.write_bytes(bytes(share * file.stat().st_size))
     with pytest.raises(OSError, match="overwritten while in use"):
         answer()
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_no_file_of_a_model_or_its_drafter_stays_mapped(reference, backend, tmp_path):
+    config = tiny.drafter_config(True)
+    drafter = tiny.save_random_drafter(tmp_path / "drafter", config)
+    embedding = np.ones((tiny.VOCAB, config["hidden_size"]), np.float32)
+    save_tensors(drafter / WEIGHTS, tiny.drafter_weights(config) | {OWN_EMBEDDING: embedding})
+    llm = LLM(tiny.save(reference, tmp_path / "model"), drafter, backend=backend, threads=1)
+    llm.generate("Why?", max_tokens=4)
+    assert not [x.path for x in psutil.Process().memory_maps() if str(tmp_path) in x.path]

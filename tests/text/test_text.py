@@ -8,7 +8,7 @@ from oracles import oracle_for
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.api.generation import Generator
-from blockdraft.engine.propose.drafting import ChainProposer
+from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.engine.request import Request
 from blockdraft.engine.rules import Bias

@@ -35,7 +35,7 @@ def continued(cli, arch, *settings):
 
 def assert_drafts_as_released(arch, stage, backend="native", atol=1e-4):
     model = Model.load("model", Placement(backend, "cpu", 1))
-    drafter = model.drafter(DrafterCheckpoint(arch), paper=True)
+    drafter = model.drafting.drafter(DrafterCheckpoint(arch).as_in_paper())
     context = drafter.new_context()
     _, features = tiny.feed(model.target, model.target.new_cache(0), TEXT[:-1], drafter.taps)
     drafter.extend(context, [features])

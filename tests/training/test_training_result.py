@@ -6,7 +6,8 @@ import pytest
 
 from blockdraft.drafters import catalog
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.training.gain import Gain, Result
+from blockdraft.evaluation.bench.race import Result
+from blockdraft.training.gain import Gain
 
 
 @pytest.fixture
@@ -15,7 +16,9 @@ def measuring(monkeypatch):
 
     def measure_as(figure):
         def measure(model, drafter, rival, *_):
-            return Gain(9, Result(figure, figure), Result(1.2, 1.2), rival and Result(1.5, 1.5))
+            return Gain(
+                "lookup alone", *(x and Result(x, x, 9) for x in (figure, 1.2, rival and 1.5))
+            )
 
         monkeypatch.setattr("blockdraft.training.output.drafter.measure_gain", measure)
 
@@ -30,7 +33,7 @@ def test_a_drafter_that_learnt_nothing_is_said_to_gain_nothing(train, model, tmp
 
 
 def test_lucky_timing_is_no_gain():
-    assert not Gain(9, Result(1.5, 1.3), Result(1.2, 1.3)).helps
+    assert not Gain("lookup alone", Result(1.5, 1.3, 9), Result(1.2, 1.3, 9)).helps
 
 
 def test_auto_finds_a_drafter_that_helps_until_a_better_one_comes(

@@ -1,12 +1,13 @@
 """Answering many prompts: several at a time, in order, with what they share computed once."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from blockdraft.api.generation import Completion
 from blockdraft.api.scheduler import Scheduler, Ticket
+from blockdraft.arrays import shared_length
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.request import Job, Request
 from blockdraft.errors import BlockdraftError
@@ -64,8 +65,8 @@ class Batch:
     def _share(self, request: Request, following: Request) -> None:
         """Prefill the prefix that two requests share, unless nearly all of it is cached."""
         saved = self._prefix.request.prompt if self._prefix.request else ()
-        shared = _common(request.prompt[:-1], following.prompt[:-1])
-        known = len(saved) if _common(saved, request.prompt[:-1]) == len(saved) else 0
+        shared = shared_length(request.prompt[:-1], following.prompt[:-1])
+        known = len(saved) if shared_length(saved, request.prompt[:-1]) == len(saved) else 0
         if shared >= known + _SHORTEST_PREFIX:
             # Those that wait for memory have yet to copy the prefix that this one replaces.
             self._scheduler.run_until(lambda: all(ticket.job for ticket in self._unfinished()))
@@ -90,8 +91,3 @@ class Batch:
             return answer.outcome
         assert answer.outcome
         raise answer.outcome
-
-
-def _common(a: Sequence[int], b: Sequence[int]) -> int:
-    differences = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))

@@ -8,22 +8,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from blockdraft.api.drafting import Drafting
+from blockdraft.api.drafting import Name as Name
 from blockdraft.api.source import Source
 from blockdraft.backends.memory import require_room
-from blockdraft.backends.native.drafter import NativeDrafter
 from blockdraft.backends.native.precision import QUANTIZATIONS, Precision
-from blockdraft.backends.native.relay import NativeRelay
 from blockdraft.backends.native.runtime import Runtime, checked_threads
 from blockdraft.backends.native.target import NativeTarget
 from blockdraft.backends.protocols import LoadedTarget
-from blockdraft.drafters.catalog import find_drafter, thinking_of
+from blockdraft.drafters.catalog import find_drafter
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.drafters.rare import character_tokens
-from blockdraft.drafters.trial import ScaleTrial
-from blockdraft.engine.propose.drafting import ChainProposer
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.propose.speculation import TreeProposer
-from blockdraft.engine.protocols import Drafter
 from blockdraft.errors import BlockdraftError, Unsupported, require_extra
 from blockdraft.models.checkpoint import TargetCheckpoint
 from blockdraft.system import available_memory, has_gpu_driver
@@ -32,7 +27,6 @@ from blockdraft.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Name = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -96,61 +90,17 @@ class Model:
     def eos_tokens(self) -> frozenset[int]:
         return self.target.identity.eos_tokens | self.tokenizer.eos_tokens
 
+    @property
+    def drafting(self) -> Drafting:
+        return Drafting(self.target, self.tokenizer)
+
     def proposer(
-        self,
-        drafter: Name = "auto",
-        *,
-        lookup: bool = True,
-        paper: bool = False,
+        self, drafter: Name = "auto", *, lookup: bool = True, paper: bool = False
     ) -> Proposer:
-        if not isinstance(drafter, str | os.PathLike):
-            raise BlockdraftError(f"drafter is {drafter!r}; give a name, or 'none' for no drafter")
-        if drafter == "none" and not paper:
-            return Proposer()
-        if refusal := self.target.refusal:
-            raise BlockdraftError(f"{refusal}; use --drafter none")
-        checkpoint = self.find_drafter(drafter)
-        if checkpoint is None and (paper or not lookup):
-            raise BlockdraftError(
-                f"{'--paper' if paper else '--no-lookup'} needs a trained drafter; "
-                "name one with --drafter, or drop the option"
-            )
-        if checkpoint is None:
-            if drafter == "auto":
-                logger.info(
-                    "no drafter is known for this model, so draft tokens come from lookup alone; "
-                    "`blockdraft train %s --out DIR` makes one",
-                    self.target.identity.name,
-                )
-            return TreeProposer(None, forks=self.target.forks)
-        loaded = self.drafter(checkpoint, paper=paper)
-        checkpoint.warn_of_differences(self.target.identity, self.tokenizer.template_digest)
-        learnt = thinking_of(checkpoint)
-        if learnt is not None and self.tokenizer.thinks_by_default is (not learnt):
-            flag = "--thinking" if learnt else "--no-thinking"
-            logger.info("this drafter was trained with %s, and is fastest with that flag", flag)
-        if paper:
-            return ChainProposer(loaded)
-        if len(scales := checkpoint.embedding_scales(self.target.identity)) > 1:
-            loaded = ScaleTrial(loaded, scales)
-        return TreeProposer(loaded, lookup=lookup, forks=self.target.forks)
+        return self.drafting.proposer(drafter, lookup=lookup, paper=paper)
 
     def find_drafter(self, drafter: Name) -> DrafterCheckpoint | None:
         return find_drafter(drafter, self.target.identity)
-
-    def drafter(self, checkpoint: DrafterCheckpoint, *, paper: bool = False) -> Drafter[Any]:
-        checkpoint.check_shape(self.target.identity)
-        target: Any = self.target
-        require_room(checkpoint.name, checkpoint.tensors.nbytes, target.available_memory())
-        is_relay = checkpoint.config.arch == "relay"
-        if isinstance(target, NativeTarget) and is_relay:
-            return NativeRelay(checkpoint, target, paper=paper)
-        if isinstance(target, NativeTarget):
-            expected = () if checkpoint.ranking else character_tokens(self.tokenizer)
-            return NativeDrafter(checkpoint, target, paper=paper, expected=expected)
-        from blockdraft.backends.pytorch.dense.drafter import load_drafter
-
-        return load_drafter(checkpoint, target, paper=paper)
 
 
 def _choose_runner(source: Source, placement: Placement) -> Callable[[], LoadedTarget]:

@@ -72,7 +72,7 @@ def bench(
             f"--also {min(unknown)} is not a mode; choose lookup, paper or drafter"
         )
     if "drafter" in (also or ()) and source.drafter == "none":
-        raise BlockdraftError("--also drafter needs a trained drafter; drop --drafter none")
+        raise BlockdraftError("--also drafter needs a drafter; drop --drafter none")
     if html:
         require_extra("bench", "--html", "matplotlib")
         if html.is_dir() or not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):

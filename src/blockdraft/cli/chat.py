@@ -16,7 +16,13 @@ from blockdraft.cli.terminal import inert, note, speed_line, write
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.template import Message
 
-_COLOURS = {"drafter": "green", "lookup": "cyan", "grammar": "magenta", "target": None}
+_COLOURS = {
+    "drafter": "green",
+    "draft_model": "yellow",
+    "lookup": "cyan",
+    "grammar": "magenta",
+    "target": None,
+}
 _PREFIX_CACHE_MB = 4096  # A cap: each turn replaces the one before.
 _HELP = """\
 /file PATH   send a text file with your next message

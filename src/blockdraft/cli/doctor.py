@@ -1,6 +1,7 @@
 """`blockdraft doctor`"""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -9,12 +10,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from blockdraft.api.loading import Model
 from blockdraft.cli.flags import DrafterFlags, JsonFlag, PromptFiles, ThinkingFlag, grouped
 from blockdraft.cli.terminal import note, write
-from blockdraft.drafters.checkpoint import save_drafter
-from blockdraft.drafters.eight_bit import in_eight_bits
+from blockdraft.drafters.checkpoint import is_language_model, save_drafter
+from blockdraft.evaluation.doctor.draft_model import examine_draft_model
 from blockdraft.evaluation.doctor.examination import MAX_PROMPTS, Diagnosis, examine
 from blockdraft.files import creating, require_unused
+from blockdraft.text.messages import Conversation
 from blockdraft.text.prompts.reader import read_prompts
 
 
@@ -34,8 +37,7 @@ def doctor(
         require_unused(fix_to, "--fix-to")
     sets = [read_prompts(file, MAX_PROMPTS).conversations for file in files or ()]
     prompts = [prompt for prompt in chain(*zip_longest(*sets)) if prompt][:MAX_PROMPTS]
-    model = source.load()
-    diagnosis = examine(model, model.find_drafter(source.drafter), prompts, thinking)
+    diagnosis = _examine(source.load(), source.drafter, prompts, thinking)
     if as_json:
         findings = [asdict(finding) for finding in diagnosis.findings]
         taus = {"tau": diagnosis.tau, "recorded_tau": diagnosis.recorded_tau}
@@ -45,21 +47,32 @@ def doctor(
 
     if fix_to and (repaired := diagnosis.repaired):
         tensors = {name: repaired.tensors[name] for name in repaired.tensors.shapes}
-        if repaired.config.arch == "relay":
-            tensors = in_eight_bits(tensors)
+        stored = repaired.config.design.stored(tensors)
         with creating(fix_to) as folder:
-            save_drafter(folder, repaired.fields.values, tensors, repaired.side.values)
+            save_drafter(folder, repaired.fields.values, stored, repaired.side.values)
         note(f"wrote the repaired drafter to {fix_to}")
     elif fix_to:
         note(f"no change to config.json helps, so {fix_to} was not written")
     raise typer.Exit(int(bool(diagnosis.findings)))
 
 
+def _examine(
+    model: Model, name: str, prompts: Sequence[Conversation], thinking: bool | None
+) -> Diagnosis:
+    """A trained drafter comes first, since far more can be wrong with it."""
+    if name not in ("auto", "lookup", "none") and is_language_model(name):
+        return examine_draft_model(model, model.drafting.draft_model(name), prompts, thinking)
+    checkpoint = model.find_drafter(name)
+    if name == "auto" and not checkpoint and (small := model.drafting.automatic(trained=False)):
+        return examine_draft_model(model, small[0], prompts, thinking)
+    return examine(model, checkpoint, prompts, thinking)
+
+
 def _print(diagnosis: Diagnosis) -> None:
     if diagnosis.tau:
         recorded = f" ({diagnosis.recorded_tau} in training)" if diagnosis.recorded_tau else ""
         tau = f"{diagnosis.tau:.2f} tokens per forward pass{recorded}"
-        write(f"The acceptance length τ of the drafter alone is {tau}.\n")
+        write(f"The acceptance length τ of {diagnosis.subject} is {tau}.\n")
     for number, finding in enumerate(diagnosis.findings, 1):
         write(f"{number}. {finding.cause}: {finding.evidence}.\n   Fix: {finding.fix}.\n")
     if not diagnosis.findings:

@@ -56,8 +56,9 @@ class DrafterFlags(PlacementFlags):
     drafter: Annotated[
         str,
         Option(
-            help="Where draft tokens come from: auto (find the model's drafter), lookup (copy from "
-            "earlier text), none (plain decoding), or a drafter's path or Hugging Face id."
+            help="Where draft tokens come from: auto (the best that can be had), lookup (copy from "
+            "earlier text), none (plain decoding), or the path or Hugging Face id of a trained "
+            "drafter or of any small model."
         ),
     ] = "auto"
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint
+from blockdraft.drafters.checkpoint import SIDE_FILE, DrafterCheckpoint, is_language_model
 from blockdraft.drafters.registry import registered_drafter
 from blockdraft.errors import BlockdraftError
 from blockdraft.models.identity import Identity
@@ -60,12 +60,14 @@ _FORMAT_SUFFIX = re.compile(r"([-.:](gguf|ud|i?q\d\w*|b?f16|f32|mxfp4\w*|\d{5}-o
 
 
 def find_drafter(name: str | os.PathLike[str], target: Identity) -> DrafterCheckpoint | None:
-    """What `--drafter` means."""
+    """The trained drafter that `--drafter` means, for what cannot do without one."""
     if name in ("none", "lookup"):
         return None
     if name != "auto":
+        if is_language_model(name):
+            raise BlockdraftError(f"{name} is a language model; name a trained drafter here")
         return DrafterCheckpoint(name)
-    local = bundled_drafter(target) or registered_drafter(target)
+    local = local_drafter(target)
     if local or not (pair := published_drafter(target)):
         return local
     other = f"; --drafter {pair.alternative} is another" if pair.alternative else ""
@@ -77,6 +79,10 @@ def find_drafter(name: str | os.PathLike[str], target: Identity) -> DrafterCheck
         logger.warning("going on without that drafter: %s", error)
         return None
     return checkpoint
+
+
+def local_drafter(target: Identity) -> DrafterCheckpoint | None:
+    return bundled_drafter(target) or registered_drafter(target)
 
 
 def published_drafter(target: Identity) -> Published | None:

@@ -4,9 +4,10 @@ import copy
 import logging
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from blockdraft.drafters import llama_cpp, speculators
 from blockdraft.drafters.config import CONFIDENCE, OWN_EMBEDDING, OWN_HEAD, DrafterConfig
 from blockdraft.drafters.spellings import standardised
 from blockdraft.drafters.tensors import FolderTensors
-from blockdraft.errors import BlockdraftError, Unsupported
+from blockdraft.errors import BlockdraftError, Unavailable, Unsupported
 from blockdraft.files import write_json
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.gguf.choice import drafters_in
@@ -29,12 +30,22 @@ logger = logging.getLogger(__name__)
 SIDE_FILE = "blockdraft.json"
 FORMAT_VERSION = 1
 _VOCABULARY_PADDING = 1024  # Embedding tables are often padded past the tokenizer's last id.
+_LANGUAGE_MODEL = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel)\b")
 _COMPARED_ROWS = 64
 _QUANTISING_ERROR = 0.12  # Four bits move a row by less than this share of its length.
 
 
+class Shortcuts(NamedTuple):
+    """How a drafter may depart from its published form, to draft faster."""
+
+    window: int = 3072  # For layers without one. The published drafters trained on this length.
+    quantise: bool = True
+    trim: bool = True  # Whether to score only the likelier tokens.
+
+
 class DrafterCheckpoint:
     tensors: FolderTensors | llama_cpp.GgufTensors
+    shortcuts = Shortcuts()
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
@@ -81,6 +92,21 @@ class DrafterCheckpoint:
         other.config = DrafterConfig.read(other.fields)
         return other
 
+    def as_in_paper(self) -> "DrafterCheckpoint":
+        other = copy.copy(self)
+        other.shortcuts = Shortcuts(window=0, quantise=False, trim=False)
+        return other
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """For each layer, how far back it sees, or 0 for all the way."""
+        return tuple(window or self.shortcuts.window for window in self.config.decoder.windows)
+
+    @property
+    def window(self) -> int | None:
+        """How many of the latest features matter."""
+        return max(self.windows) if all(self.windows) else None
+
     def _check_tensors(self) -> Ints | None:
         """Returns the tokens of the drafter's own head, if it has one."""
         tensors, decoder, shapes = self.tensors, self.config.decoder, self.config.shapes()
@@ -101,12 +127,12 @@ class DrafterCheckpoint:
         tensors.check(shapes, redundant=CONFIDENCE + (() if tokens is None else ("d2t", "t2d")))
         return tokens
 
-    def vocabulary(self, target: Identity, *, paper: bool) -> Ints:
+    def vocabulary(self, target: Identity) -> Ints:
         """The tokens that the drafter scores, in the order of its head's rows."""
         if self.head_tokens is not None:
             return self.head_tokens
         tokens = np.arange(self.config.decoder.vocab_size)
-        if self.ranking and not paper:
+        if self.ranking and self.shortcuts.trim:
             tokens = np.unique(self.ranking)
         return tokens[tokens < target.vocab_size]
 
@@ -168,6 +194,19 @@ class DrafterCheckpoint:
             difference,
             self.side.section("validation").get("tau", "number of"),
         )
+
+
+def is_language_model(name: str | os.PathLike[str]) -> bool:
+    """Whether `--drafter` names an ordinary model, which is then a draft model."""
+    try:
+        path = locate(name, wanted=drafters_in(os.fspath(name)))
+    except Unavailable:
+        path = locate(name)
+    if path.is_file():
+        return GgufFile(path).metadata.get("general.architecture") != llama_cpp.ARCHITECTURE
+    config = Fields.read(path / "config.json")
+    names = config.values.get("architectures")
+    return "dflash_config" not in config and bool(_LANGUAGE_MODEL.search(str(names)))
 
 
 def save_drafter(

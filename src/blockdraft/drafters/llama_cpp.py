@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from blockdraft.arrays import Array
-from blockdraft.drafters.config import ARCHITECTURES, CONFIDENCE, OWN_EMBEDDING, OWN_HEAD
+from blockdraft.drafters.config import CONFIDENCE, OWN_EMBEDDING, OWN_HEAD
+from blockdraft.drafters.designs import DESIGNS
 from blockdraft.errors import BlockdraftError
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.gguf.reader import GgufFile
@@ -92,7 +93,7 @@ def to_authors(file: GgufFile) -> Fields:
         arch, own["markov_rank"] = "dspark", markov[-1]
     scaling = config.section("rope_scaling")
     values = _some(config, *_DECODER) | {
-        "architectures": [ARCHITECTURES[arch]],
+        "architectures": [DESIGNS[arch].architectures[0]],
         "vocab_size": len(tokens),
         "use_sliding_window": "sliding_window" in config,
         "rope_scaling": scaling | _some(config, *_YARN) if scaling else None,

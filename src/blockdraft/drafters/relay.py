@@ -71,12 +71,10 @@ class RelayDraft:
 class RelayDrafter(ABC, Generic[CacheT]):
     """It guesses among the frequent tokens, and among the newest others in each context."""
 
-    def __init__(self, checkpoint: DrafterCheckpoint, target: Tables, *, paper: bool) -> None:
+    def __init__(self, checkpoint: DrafterCheckpoint, target: Tables) -> None:
         self._config, self._target = checkpoint.config, target
-        self.taps = self._config.taps
-        self._windows = self._config.windows(paper=paper)
-        self.window = max(self._windows) if all(self._windows) else None
-        self._vocabulary = vocabulary = checkpoint.vocabulary(target.identity, paper=paper)
+        self.taps, self.window = self._config.taps, checkpoint.window
+        self._vocabulary = vocabulary = checkpoint.vocabulary(target.identity)
         self._top_k = min(CANDIDATES, len(vocabulary))
         self._is_rare = np.ones(target.identity.vocab_size, bool)
         self._is_rare[vocabulary] = False

@@ -9,6 +9,7 @@ from blockdraft._kernels import rescore
 from blockdraft.arrays import Floats, Ints, to_float32
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
 from blockdraft.engine.protocols import Tokens
+from blockdraft.formats.table import Table
 from blockdraft.models.identity import Tables
 
 PROJECTION = "candidate_selector.hidden_projection.weight"
@@ -36,7 +37,8 @@ class Codebooks:
         prefix = f"{config.module}."
         names = [name for name in tensors.shapes if self.derived and name.startswith(prefix)]
         self._weights = {name.removeprefix(prefix): tensors.floats(name) for name in names}
-        self._tables = [] if self.derived else [tensors.weight(name) for name in config.codebooks]
+        stored = () if self.derived else config.codebooks
+        self._tables = [Table(tensors.weight(name)) for name in stored]
         # Beside a head of its own, DSpark keeps successors only for that head's tokens.
         self._listed = None if config.gated else checkpoint.head_tokens
 
@@ -74,12 +76,12 @@ def _linear(x: Floats, weight: Floats) -> Floats:
 class Selector:
     """What the drafts of one drafter share."""
 
-    def __init__(self, checkpoint: DrafterCheckpoint, target: Tables, *, paper: bool) -> None:
+    def __init__(self, checkpoint: DrafterCheckpoint, target: Tables) -> None:
         self.config = config = checkpoint.config
-        self.vocabulary = vocabulary = checkpoint.vocabulary(target.identity, paper=paper)
+        self.vocabulary = vocabulary = checkpoint.vocabulary(target.identity)
         self.top_k = min(config.selector.top_k if config.selector else CANDIDATES, len(vocabulary))
         if config.selector:
-            if paper and not config.selector.gated:
+            if not (checkpoint.shortcuts.trim or config.selector.gated):
                 self.top_k = len(vocabulary)
             codebooks = Codebooks(checkpoint, target)
             self.successors = Codebooks.table(codebooks.successors, vocabulary)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockdraft.drafters.config import ARCHITECTURES
+from blockdraft.drafters.designs import DESIGNS
 from blockdraft.formats.fields import Fields
 
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
@@ -55,7 +55,7 @@ def to_authors(config: Fields) -> Fields:
     others = {k: v for k, v in config.values.items() if k not in (*_LIBRARY_KEYS, *own)}
     return decoder.with_defaults(others).overlaid(
         {
-            "architectures": [ARCHITECTURES[kind]],
+            "architectures": [DESIGNS[kind].architectures[0]],
             "model_type": "qwen3",  # Queries and keys are normed even where it says llama.
             "head_dim": decoder.integer("head_dim", hidden_size // heads),
             "use_sliding_window": True,

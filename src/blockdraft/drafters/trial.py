@@ -36,7 +36,7 @@ class _Context:
 
 class ScaleTrial:
     def __init__(self, drafter: Any, scales: Sequence[float]) -> None:
-        """`drafter` is a back end's block drafter, whose `embedding_scale` may be set."""
+        """`drafter` is a back end's block drafter, whose `draft` also takes a scale."""
         self._drafter, self.taps, self.window = drafter, drafter.taps, drafter.window
         self._scores = dict.fromkeys(scales, 0.0)
         self._scored = 0
@@ -58,8 +58,7 @@ class ScaleTrial:
             self._score(context, text)
         undecided, drafts = self._scored < _SCORED_DRAFTS, dict[float, Sequence[Draft]]()
         for scale in self._scores if undecided else [self.leader]:
-            self._drafter.embedding_scale = scale
-            drafts[scale] = self._drafter.draft([x.inner for x in contexts], texts, depth)
+            drafts[scale] = self._drafter.draft([x.inner for x in contexts], texts, depth, scale)
         for index, (context, text) in enumerate(zip(contexts, texts, strict=True)):
             context.position = len(text)
             if undecided:

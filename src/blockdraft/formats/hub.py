@@ -2,11 +2,15 @@
 
 import logging
 import os
+import threading
+import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from blockdraft.errors import BlockdraftError, first_line
+from blockdraft.errors import BlockdraftError, Unavailable, first_line
 from blockdraft.formats.gguf.choice import DEFAULT_TYPES, MODELS, Wanted, choose_gguf, matching_gguf
 from blockdraft.formats.gguf.reader import is_gguf, part_names
 from blockdraft.formats.safetensors import WEIGHTS, weight_files
@@ -42,7 +46,7 @@ def locate(
     if snapshot and (file := _cached_gguf(snapshot, tag or DEFAULT_TYPES[0], wanted)):
         return file
     try:
-        return _download(repo, tag, wanted)
+        return download(repo, tag, wanted, announce=True)
     except BlockdraftError:
         # Only the hub can tell whether it has a more usual type than the cached one.
         if snapshot and not tag and (file := _cached_gguf(snapshot, "", wanted)):
@@ -88,7 +92,30 @@ def _cached_gguf(folder: Path, tag: str, wanted: Wanted) -> Path | None:
     return folder / name if name and set(part_names(name)) <= set(files) else None
 
 
-def _download(repo: str, tag: str, wanted: Wanted) -> Path:
+def download_size(repo: str, deadline: float) -> int | None:
+    """The bytes of a repository's weights: None if they are here, and 0 if the hub does not say.
+
+    It gives up at `deadline`, on the monotonic clock, even if a name server hangs.
+    """
+    if (snapshot := _snapshot(repo)) and _is_whole(snapshot, ()):
+        return None
+    from huggingface_hub import HfApi
+
+    answer = Future[Any]()
+
+    def ask() -> None:
+        try:
+            answer.set_result(HfApi().model_info(repo, timeout=30, files_metadata=True).siblings)
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    with _reaching(repo):
+        files = answer.result(deadline - time.monotonic()) or ()
+    return sum(x.size or 0 for x in files if x.rfilename.endswith(".safetensors"))
+
+
+def download(repo: str, tag: str = "", wanted: Wanted = MODELS, *, announce: bool = False) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
     with _reaching(repo):
@@ -110,7 +137,8 @@ def _download(repo: str, tag: str, wanted: Wanted) -> Path:
         logger.info("downloading %s from %s", name, repo)
         return fetch(part_names(name)) / name
 
-    logger.info("downloading %s", repo)
+    if announce:
+        logger.info("downloading %s", repo)
     folder = fetch([name for name in files if _is_small(name)])
     # Weights come last, so that a snapshot which has them is whole.
     shards = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
@@ -136,7 +164,7 @@ def _reaching(repo: str) -> Iterator[None]:
                 f"{repo} is not a folder, and the hub has no such model open to you; "
                 "check the name, or run `hf auth login` if it is gated"
             ) from error
-        raise BlockdraftError(
+        raise Unavailable(
             f"cannot download {repo} ({first_line(error)}); "
             "check the connection, or give a local folder"
         ) from error

@@ -11,6 +11,7 @@ import torch
 
 from blockdraft.backends.protocols import LoadedTarget
 from blockdraft.backends.pytorch.linear import matmul
+from blockdraft.draft_models.catalog import DraftModel
 from blockdraft.drafters.config import DrafterConfig
 from blockdraft.errors import BlockdraftError
 from blockdraft.evaluation.bench.rows import pass_seconds
@@ -32,6 +33,7 @@ _SAVED_BYTES_PER_PARAMETER = 32  # The state and the drafter, both twice while t
 _TRAINING_EFFICIENCY = 0.5  # A step's arithmetic, as a share of a bare product's speed.
 # Held-out tau by the anchors trained on, as measured for dflash2 on SmolLM2-135M.
 _LEARNING_CURVE = {1e3: 1.0, 4.6e4: 1.4, 2.1e5: 1.6, 1.8e7: 2.45}
+_HELPFUL_TAU = 1.8  # Beside a draft model, a weaker drafter saves too few of its passes.
 _HOPELESS_ANCHORS, _USEFUL_ANCHORS = 15_000, 150_000
 
 
@@ -152,10 +154,11 @@ class Plan:
                 f"{self.useful_minutes} on this machine"
             )
 
-    def announce(self, *, from_scratch: bool) -> None:
+    def announce(self, *, from_scratch: bool, rival: DraftModel | None) -> None:
+        """`rival` is what drafts for the model with no training."""
         config, recipe, parameters = self.config, self.recipe, _parameters(self.config)
         stored = self.tokens * _ROWS_PER_ANSWER_TOKEN * config.target_hidden_size
-        stored *= len(config.taps) + (config.arch != "relay")
+        stored *= len(config.taps) + (not config.design.taps_final_state)
         logger.info(
             "plan: answer %s (about %s tokens and %.1f GB of disk), then train %.1fM parameters "
             "(arch=%s, width=%d, layers=%d, block_size=%d) for %s, in about %.1f GB of memory "
@@ -172,13 +175,20 @@ class Plan:
             # Reading the same answers again soon stops paying.
             fresh = max(1, min(self.anchors, 2 * _EPOCHS * self.tokens))
             sizes, taus = zip(*_LEARNING_CURVE.items(), strict=True)
+            tau = np.interp(math.log(fresh), np.log(sizes), taus)
             logger.info(
                 "expect about %.1f tokens per pass from the drafter alone%s; one that clearly adds "
                 "to lookup takes about %d minutes here, and %s tokens of answers",
-                np.interp(math.log(fresh), np.log(sizes), taus),
+                tau,
                 ", and little or no gain over lookup" if fresh < _USEFUL_ANCHORS / 4 else "",
                 *(self.useful_minutes, f"{_USEFUL_ANCHORS // _EPOCHS:,}"),
             )
+            if rival:
+                logger.info(
+                    "by default %s drafts for this model, at about %.1f tokens per pass, so this "
+                    "drafter is %s to make it faster",
+                    *(rival.title, rival.tau, "likely" if tau >= _HELPFUL_TAU else "unlikely"),
+                )
         for name, phase in (("answers", "answering"), ("steps", "training")):
             if amount := getattr(recipe, name):
                 logger.info(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from blockdraft.drafters.config import ARCHITECTURES
+from blockdraft.drafters.designs import DESIGNS
 from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
 from blockdraft.models.identity import Identity
@@ -21,7 +21,7 @@ DESIGN_SETTINGS = (
     *("selector_rank", "selector_top_k"),
 )
 _CHOICES = {
-    "arch": tuple(ARCHITECTURES),
+    "arch": tuple(DESIGNS),
     "thinking": ("default", "mixed", "on", "off"),
     "loss": ("dpace", "decay"),
     "optimizer": ("soap", "adamw"),

@@ -151,7 +151,8 @@ class Run:
         )
         if is_new and not self._init and not session.endpoint:
             plan.refuse_if_hopeless()
-        plan.announce(from_scratch=is_new and not self._init)
+        rival = model.drafting.usual_draft_model
+        plan.announce(from_scratch=is_new and not self._init, rival=rival)
         return plan
 
     def _trainer(

@@ -12,6 +12,7 @@ from blockdraft.backends.native.layers import DecoderLayer
 from blockdraft.backends.native.layers.attention import AttentionBranch
 from blockdraft.backends.native.layers.residual import ConvolvedResidual
 from blockdraft.backends.native.packing import Packer
+from blockdraft.backends.native.precision import LARGE_DRAFTER
 from blockdraft.backends.native.runtime import Runtime
 from blockdraft.backends.native.store import PackedStore
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
@@ -20,26 +21,22 @@ from blockdraft.formats.weights import FLOAT_FORMATS
 from blockdraft.models.spec import Layer, Projection
 
 FORMAT = "int8"  # Quantising a drafter cannot change the text, and halves what a draft reads.
-_LARGE = 50_000_000  # Weights in the layers. With fewer, reading them is a small part of a draft.
 _ROOMY_FORMATS = (*FLOAT_FORMATS, "Q8_0")  # A file's smaller ones would only lose by a second fit.
 
 
 def drafting_format(config: DrafterConfig) -> str:
     weights = sum(map(math.prod, config.decoder.shapes().values()))
-    return "int4" if weights >= _LARGE else FORMAT
+    return "int4" if weights >= LARGE_DRAFTER else FORMAT
 
 
 class Backbone:
-    """With `paper`, layers have no window but the checkpoint's."""
-
-    def __init__(
-        self, checkpoint: DrafterCheckpoint, runtime: Runtime, format: str | None, *, paper: bool
-    ) -> None:
+    def __init__(self, checkpoint: DrafterCheckpoint, runtime: Runtime, format: str | None) -> None:
         self._config = config = checkpoint.config
         self._runtime, self._tensors = runtime, checkpoint.tensors
+        format = format if checkpoint.shortcuts.quantise else None
         self.format, self.store = format, PackedStore(runtime, self._tensors, str(format))
         self.packer = Packer(runtime, self._tensors, self._format_for, self.store)
-        specs = [config.decoder.layer_spec(*x) for x in enumerate(config.windows(paper=paper))]
+        specs = [config.decoder.layer_spec(*x) for x in enumerate(checkpoint.windows)]
         self._layout = CacheLayout(spec.mixer.body for spec in specs)
         self._layers = runtime.load_all(partial(self._load_layer, *x) for x in enumerate(specs))
         self.x = Activations(config.decoder.hidden_size)

@@ -61,6 +61,12 @@ class KVCache:
     def copy_from(self, other: "KVCache", length: int) -> None:
         self._copy_rings(other._rings, length, other._written)
 
+    def rewind(self, length: int) -> None:
+        """Keep the first `length` tokens, or fewer if that cannot be done."""
+        if not all(ring.remembers(length, self._written) for ring in self._rings):
+            length = self._written = 0
+        self.length = length
+
     def _copy_rings(self, rings: Sequence["Ring"], length: int, written: int) -> None:
         if not all(ring.remembers(length, written) for ring in rings):
             return

@@ -20,6 +20,7 @@ from blockdraft.drafters.config import OWN_EMBEDDING, OWN_HEAD
 from blockdraft.drafters.rare import RareTokens
 from blockdraft.drafters.selector import PROJECTION, BlockDraft, Selector, Slot
 from blockdraft.engine.protocols import Tokens
+from blockdraft.formats.table import Table
 from blockdraft.formats.weights import Weight
 
 
@@ -48,30 +49,25 @@ class _Block(NamedTuple):
 
 
 class NativeDrafter:
-    """With `paper`: the whole vocabulary, no window but the checkpoint's, and no quantisation."""
-
     def __init__(
         self,
         checkpoint: DrafterCheckpoint,
         target: NativeTarget,
-        *,
-        paper: bool = False,
         expected: Tokens = (),
     ) -> None:
         """A trimmed head scores the `expected` tokens from the start of each text."""
         self._expected = expected
         self._config = config = checkpoint.config
         self._runtime, tensors = target.runtime, checkpoint.tensors
-        self.taps, self.embedding_scale = config.taps, config.embedding_scale
-        windows = config.windows(paper=paper)
-        self.window = max(windows) if all(windows) else None
-        format = None if paper else drafting_format(config)
-        self._backbone = backbone = Backbone(checkpoint, self._runtime, format, paper=paper)
+        self.taps, self.window = config.taps, checkpoint.window
+        self._backbone = backbone = Backbone(checkpoint, self._runtime, drafting_format(config))
         own = OWN_EMBEDDING in tensors
-        self._embedding = tensors.weight(OWN_EMBEDDING) if own else target.checkpoint.embedding
+        self._embedding = (
+            Table(tensors.weight(OWN_EMBEDDING)) if own else target.checkpoint.embedding
+        )
 
-        self._selector = Selector(checkpoint, target, paper=paper)
-        self._load_heads(checkpoint, target, paper)
+        self._selector = Selector(checkpoint, target)
+        self._load_heads(checkpoint, target)
         self._projection = None
         if PROJECTION in tensors:
             self._projection = self._linear(
@@ -95,7 +91,11 @@ class NativeDrafter:
             self._backbone.run_context(self._context_program, context.cache, chunk)
 
     def draft(
-        self, contexts: Sequence[Context], texts: Sequence[Tokens], depth: int | None = None
+        self,
+        contexts: Sequence[Context],
+        texts: Sequence[Tokens],
+        depth: int | None = None,
+        embedding_scale: float | None = None,
     ) -> list[BlockDraft]:
         for context, text in zip(contexts, texts, strict=True):
             if context.rare:
@@ -103,17 +103,21 @@ class NativeDrafter:
                 context.noted = len(text)
         depth = min(depth or self._config.guesses, self._config.guesses)
         size = depth + (not self._config.from_anchor)
+        scale = embedding_scale or self._config.embedding_scale
         drafts, anchors = [], [text[-1] for text in texts]
         for start in range(0, len(anchors), count := MAX_ROWS // size):
             some = slice(start, start + count)
-            drafts += self._draft(contexts[some], self._states(contexts[some], anchors[some], size))
+            states = self._states(contexts[some], anchors[some], size, scale)
+            drafts += self._draft(contexts[some], states)
         return drafts
 
-    def _states(self, contexts: Sequence[Context], anchors: Sequence[int], size: int) -> Floats:
+    def _states(
+        self, contexts: Sequence[Context], anchors: Sequence[int], size: int, scale: float
+    ) -> Floats:
         """[anchors, positions, hidden], from blocks of `size` rows."""
         x, rows = self._backbone.x, len(anchors) * size
         tokens = np.minimum([self._config.mask_token, *anchors], len(self._embedding) - 1)
-        embeddings = self._embedding[tokens].floats() * np.float32(self.embedding_scale)
+        embeddings = self._embedding[tokens].floats() * np.float32(scale)
         x.residual[:rows] = embeddings[0]
         x.residual[:rows:size] = embeddings[1:]
         self._backbone.run_blocks(self._block_program, [each.cache for each in contexts], size)
@@ -147,22 +151,22 @@ class NativeDrafter:
             places, logits = np.append(places, tokens[listed]), np.append(logits, more[listed])
         return Slot(places, logits, block.projections[index])
 
-    def _load_heads(self, checkpoint: DrafterCheckpoint, target: NativeTarget, paper: bool) -> None:
+    def _load_heads(self, checkpoint: DrafterCheckpoint, target: NativeTarget) -> None:
         vocabulary, format = self._selector.vocabulary, self._backbone.format
-        selector, self._trimmed = self._config.selector, None
+        selector, trim, self._trimmed = self._config.selector, checkpoint.shortcuts.trim, None
 
         def head(matrix: PackedMatrix, size: int) -> _Head:
-            if paper or not selector or selector.gated or selector.generator_size:
+            if not (trim and selector) or selector.gated or selector.generator_size:
                 return _Head(size, self._linear(matrix), None)
             markov = pack(self._runtime, Weight.of(self._selector.successors[:size]), format)
             return _Head(size, self._linear(matrix), Linear(self._runtime, markov, selector.rank))
 
         matrix = target.head.matrix
-        if OWN_HEAD in checkpoint.tensors and (paper or not checkpoint.copies_head_of(target)):
+        if OWN_HEAD in checkpoint.tensors and not (trim and checkpoint.copies_head_of(target)):
             matrix = self._backbone.packer.module("lm_head")
-        elif checkpoint.ranking and len(vocabulary) < target.vocab_size and not paper:
+        elif checkpoint.ranking and len(vocabulary) < target.vocab_size and trim:
             matrix = pack(self._runtime, Weight.of(target.head_rows(vocabulary)), format)
-        elif not (paper or checkpoint.ranking):
+        elif trim and not checkpoint.ranking:
             self._trimmed = TrimmedHead(target, len(vocabulary), format)
             self._frequent = head(self._trimmed.matrix, self._trimmed.matrix.outputs)
         self._whole = head(matrix, len(vocabulary))

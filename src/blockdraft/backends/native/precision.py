@@ -13,6 +13,7 @@ from blockdraft.models.spec import HEAD, Attention, Experts, Mlp, ModelSpec, Pro
 from blockdraft.system import available_memory
 
 QUANTIZATIONS = ("int8", "int4", "w8a8")
+LARGE_DRAFTER = 50_000_000  # Weights. With fewer, reading them is a small part of a draft.
 _SCREENED_SHARE = 0.1  # Of the model. A smaller head is not worth the memory of a second copy.
 _ROOM = 2  # Times the model's size. With less free memory, the caches need it more.
 
@@ -42,6 +43,14 @@ class Precision:
         # Scaling or capping can round two logits to one value, which the screen would not see.
         plain = spec.logit_scale == 1 and not spec.logit_cap
         return cls(usual, {}, False, pays and plain and available_memory() > _ROOM * size)
+
+    @classmethod
+    def for_drafting(cls, checkpoint: TargetCheckpoint) -> "Precision":
+        """Quantising a draft model cannot change the text."""
+        is_large = checkpoint.weights.elements >= LARGE_DRAFTER
+        return cls.choose(
+            checkpoint, None if checkpoint.is_quantized else "int4" if is_large else "int8"
+        )
 
     def packed_bytes(self, checkpoint: TargetCheckpoint, runtime: Runtime) -> int:
         def size(x: Projection) -> int:

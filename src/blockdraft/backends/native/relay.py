@@ -18,13 +18,10 @@ from blockdraft.formats.weights import Weight
 
 
 class NativeRelay(RelayDrafter[KVCache]):
-    def __init__(
-        self, checkpoint: DrafterCheckpoint, target: NativeTarget, *, paper: bool = False
-    ) -> None:
-        super().__init__(checkpoint, target, paper=paper)
+    def __init__(self, checkpoint: DrafterCheckpoint, target: NativeTarget) -> None:
+        super().__init__(checkpoint, target)
         config, runtime = checkpoint.config, target.runtime
-        format = None if paper else FORMAT
-        self._backbone = backbone = Backbone(checkpoint, runtime, format, paper=paper)
+        self._backbone = backbone = Backbone(checkpoint, runtime, FORMAT)
         self._x = x = backbone.x
         self._center = checkpoint.tensors.floats("relay.center")
         self._slots = checkpoint.tensors.floats("relay.slots").reshape(config.block_size, -1)

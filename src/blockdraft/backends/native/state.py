@@ -55,6 +55,15 @@ class RecurrentCache(KVCache):
             if self.length == other.length:
                 self._log, self._accepted = other._log.copy(), other._accepted
 
+    def rewind(self, length: int) -> None:
+        """It also forgets all bookmarks but the last that is left."""
+        marks = self._bookmarks = [x for x in self._bookmarks if x.length <= length][-1:]
+        if length < self.length:
+            super().rewind(marks[0].length if marks else 0)
+            self._bookmarks = marks[: self.length]
+            self._state[:] = marks[0].state if self.length else 0
+            self._accepted = []
+
     def segment(self, parents: Sequence[int], certain: int = 0) -> Any:
         if (missing := len(parents) - certain - len(self._log)) > 0:
             self._log = np.pad(self._log, [(0, missing), (0, 0)])

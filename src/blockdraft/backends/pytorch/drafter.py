@@ -45,23 +45,19 @@ def _loader(checkpoint: DrafterCheckpoint, target: TorchTarget[Any]) -> Callable
 
 
 class TorchDrafter:
-    def __init__(
-        self, checkpoint: DrafterCheckpoint, target: TorchTarget[Any], *, paper: bool = False
-    ) -> None:
+    def __init__(self, checkpoint: DrafterCheckpoint, target: TorchTarget[Any]) -> None:
         config, tensors = checkpoint.config, checkpoint.tensors
-        self.taps, self.embedding_scale = config.taps, config.embedding_scale
-        windows = config.windows(paper=paper)
-        self.window = max(windows) if all(windows) else None
+        self.taps, self.window, self.config = config.taps, checkpoint.window, config
         self._device = target.device
         load = _loader(checkpoint, target)
         with torch.device("meta"):
-            self.model = DrafterModel(replace(config, embedding_scale=1), windows)
+            self.model = DrafterModel(replace(config, embedding_scale=1), checkpoint.windows)
         self.model.load_state_dict({n: load(n) for n in self.model.state_dict()}, assign=True)
         self._dtype = self.model.fc.weight.dtype
         self._embedding = load(OWN_EMBEDDING) if OWN_EMBEDDING in tensors else target.embedding
         self._projection = load(PROJECTION) if PROJECTION in tensors else None
 
-        self._selector = Selector(checkpoint, target, paper=paper)
+        self._selector = Selector(checkpoint, target)
         vocabulary = self._selector.vocabulary
         if OWN_HEAD in tensors:
             self._head = load(OWN_HEAD)
@@ -80,12 +76,16 @@ class TorchDrafter:
 
     @torch.no_grad()
     def draft(
-        self, contexts: Sequence[Memory], texts: Sequence[Tokens], depth: int | None = None
+        self,
+        contexts: Sequence[Memory],
+        texts: Sequence[Tokens],
+        depth: int | None = None,
+        embedding_scale: float | None = None,
     ) -> list[BlockDraft]:
         """Always whole blocks, since a GPU's rows are free."""
         anchors = [text[-1] for text in texts]
         tokens = upload([*anchors, self.model.config.mask_token], self._device)
-        *embeddings, mask = self.embed(tokens) * self.embedding_scale
+        *embeddings, mask = self.embed(tokens) * (embedding_scale or self.config.embedding_scale)
         states = [
             self.model(
                 memory.layers, anchor[None], mask, torch.tensor([memory.length]), memory.length
@@ -122,14 +122,12 @@ def _split(row: Floats, top_k: int) -> tuple[Ints, Floats, Floats]:
 class TorchRelay(RelayDrafter[Memory]):
     """Each guess waits for the device, so on a GPU the other designs draft faster."""
 
-    def __init__(
-        self, checkpoint: DrafterCheckpoint, target: TorchTarget[Any], *, paper: bool = False
-    ) -> None:
-        super().__init__(checkpoint, target, paper=paper)
+    def __init__(self, checkpoint: DrafterCheckpoint, target: TorchTarget[Any]) -> None:
+        super().__init__(checkpoint, target)
         self._device, self._embedding = target.device, target.embedding
         load = _loader(checkpoint, target)
         with torch.device("meta"):
-            self._model = DrafterModel(self._config, self._windows)
+            self._model = DrafterModel(self._config, checkpoint.windows)
             self._relay = self._model.relay = Relay(self._config)
         self._model.load_state_dict({n: load(n) for n in self._model.state_dict()}, assign=True)
         self._head = to_torch(self._folded_head()).to(self._relay.head_proj)

@@ -80,6 +80,10 @@ def load_model(name: str, folder: Path, device: torch.device) -> Any:
             raise BlockdraftError(
                 f"{name} {fault} {min(keys)}; config.json and the weights must come from one model"
             )
+    if device.type == "cpu":  # They may map the files, and would change with them.
+        for tensor in (*model.parameters(), *model.buffers()):
+            if type(tensor.data) is torch.Tensor:  # A quantiser's own kind is a copy already.
+                tensor.data = tensor.data.clone()
     return model
 
 

@@ -14,8 +14,9 @@ from torch.nn import functional
 
 from blockdraft.backends.pytorch.linear import Linear
 from blockdraft.backends.pytorch.tensors import upload
-from blockdraft.drafters.config import ConvolutionConfig, DrafterConfig
+from blockdraft.drafters.config import DrafterConfig
 from blockdraft.drafters.decoder import DecoderConfig
+from blockdraft.drafters.design import ConvolutionConfig
 
 
 class Context(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockdraft.arrays import Array, to_bfloat16
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
-from blockdraft.drafters.config import ARCHITECTURES, CONFIDENCE, DrafterConfig
+from blockdraft.drafters.config import CONFIDENCE, DrafterConfig
 from blockdraft.drafters.selector import PROJECTION, Codebooks
 from blockdraft.errors import BlockdraftError
 from blockdraft.models.identity import Tables
@@ -28,9 +28,9 @@ class Expanded:
 
 
 def check_exportable(checkpoint: DrafterCheckpoint) -> None:
-    if checkpoint.config.arch == "relay":
+    if not (design := checkpoint.config.design).is_portable:
         raise BlockdraftError(
-            f"{checkpoint.name} is a relay drafter, which no other engine runs; "
+            f"{checkpoint.name} is a {design.name} drafter, which no other engine runs; "
             "train one with --arch dflash2 or --arch dspark to export it"
         )
     if checkpoint.config.decoder.is_gemma:
@@ -87,5 +87,5 @@ def expand(checkpoint: DrafterCheckpoint, target: Tables) -> Expanded:
         "dflash_config": own,
     }
     if config.arch == "dspark":  # Its authors keep these at the top level.
-        config_file |= own | {"architectures": [ARCHITECTURES["dspark"]]}
+        config_file |= own | {"architectures": [config.design.architectures[0]]}
     return Expanded(config, config_file, tensors)

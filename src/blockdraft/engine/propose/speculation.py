@@ -1,88 +1,53 @@
-"""The default proposer: trees grown best-first from the drafter and from lookup, to a budget."""
+"""The default proposer: all sources' guesses in one tree for each job, to a budget."""
 
-import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from heapq import heappop, heappush, nlargest
-from operator import attrgetter
-from typing import Any
 
+from blockdraft.engine.propose.accounts import Account, StudyAccount
 from blockdraft.engine.propose.budget import Budget
-from blockdraft.engine.propose.calibration import Calibration, Calibrator, Guess
-from blockdraft.engine.propose.drafting import BlockDepth, DraftingProposer
-from blockdraft.engine.propose.guesses import add_drafted, add_noise, matched_guesses
-from blockdraft.engine.propose.lookup import Gram, Lookup, extended
-from blockdraft.engine.protocols import Draft, Drafter, Features
+from blockdraft.engine.propose.calibration import Calibrator
+from blockdraft.engine.propose.growth import Forest, Node
+from blockdraft.engine.propose.roster import Member, Roster
+from blockdraft.engine.propose.sources.base import Guess, GuessSource, Opinion
+from blockdraft.engine.propose.sources.grammar import GrammarSource
+from blockdraft.engine.propose.sources.lookup import LookupSource
+from blockdraft.engine.propose.studies import plan_study
+from blockdraft.engine.protocols import Features
 from blockdraft.engine.request import Job
-from blockdraft.engine.rules import Guide
-from blockdraft.engine.tree import Source, Tree
-
-_CROWDED_ORDER = 6
-_PROBABILITY = attrgetter("probability")
-_EXPECTED_PROBABILITY = 0.99  # Of a token that a grammar expects.
+from blockdraft.engine.tree import Tree
 
 
-@dataclass(slots=True, eq=False)
-class _Node:
-    """A guess in its place. It does not know its parent, so a step leaves no cycles."""
-
-    job: Job
-    path: Gram  # From the anchor to here.
-    suffix: Gram
-    source: Source = "target"
-    probability: float = 1.0  # That the whole path to here is accepted.
-    drafted: bool = False  # Whether that path needed the drafter.
-    chosen: bool = False
-    model: Calibrator | None = None
-    guesses: Sequence[Guess] = ()
-    children: dict[int, "_Node"] = field(default_factory=dict)
+def free_sources(*, lookup: bool = True) -> list[GuessSource]:
+    """Those that run no model. They come first, so that no model is credited with their guesses."""
+    return [GrammarSource(), *[LookupSource()] * lookup]
 
 
-# Guesses that could come next, for heapq: minus the probability, a tie-breaker, parent and guess.
-_Frontier = list[tuple[float, int, _Node, Guess]]
+class TreeProposer(Roster):
+    """Without `forks`, each job gets a chain."""
 
-
-class TreeProposer(DraftingProposer):
-    """All jobs' guesses compete for the same rows. Without `forks`, each job gets a chain."""
-
-    def __init__(
-        self,
-        drafter: Drafter[Any] | None,
-        *,
-        lookup: bool = True,
-        forks: bool = True,
-    ) -> None:
-        super().__init__(drafter)
-        self.calibration = Calibration()
-        self.budget = Budget()
-        self.depth = BlockDepth()
-        self._uses_lookup, self._forks = lookup, forks
+    def __init__(self, sources: Sequence[GuessSource], *, forks: bool = True) -> None:
+        super().__init__(sources)
+        self.calibrator, self.budget, self._forks = Calibrator(), Budget(), forks
+        self.accounts = {
+            member: (StudyAccount if member.source.studies else Account)(self.budget)
+            for member in self._members
+            if member.source.is_model
+        }
         self._beside_prompts = False
-        self._least_order = 0  # Of the matches that are worth rating in this step.
-        self._ties = itertools.count()
-        self._lookups: dict[Job, Lookup] = {}
-        self._guides: dict[Job, Guide | None] = {}
-        self._roots: dict[Job, _Node] = {}
-        self._drafts: dict[Job, Draft] = {}
-        # What the budget is told once the pass has run.
-        self._expected_tokens = self._draft_gain = self._draft_seconds = 0.0
+        self._roots: dict[Job, Node] = {}
+        # What the budget and the accounts are told once the pass has run.
+        self._expected_tokens = 0.0
+        self._bills: list[tuple[Account, float, int]] = []
 
     def open(self, job: Job) -> None:
+        if not any(member.jobs for member in self._members):
+            for account in self.accounts.values():  # Beside others, one more text changes little.
+                account.reconsider()
         super().open(job)
-        if not self._lookups:  # Beside other jobs, one more text changes little.
-            self.budget.reconsider()
-        self._lookups[job] = Lookup()
-        self._guides[job] = next((x for x in job.request.rules if isinstance(x, Guide)), None)
-        if self._uses_lookup:
-            self._lookups[job].extend(job.tokens)
 
     def close(self, job: Job) -> None:
         super().close(job)
-        self._lookups.pop(job, None)
-        self._guides.pop(job, None)
         self._roots.pop(job, None)
-        self._drafts.pop(job, None)
 
     def share_pass(self, with_prompts: bool) -> None:
         self._beside_prompts = with_prompts
@@ -90,121 +55,79 @@ class TreeProposer(DraftingProposer):
     def propose(self, jobs: Sequence[Job], max_rows: int) -> list[Tree]:
         if self._beside_prompts:  # They fill the pass, so a guess would only lengthen it.
             return super().propose(jobs, max_rows)
-        started = time.perf_counter()
         budget = self.budget
         budget.jobs = len(jobs)
-        limit = budget.limit(len(jobs), max_rows)
-        crowded = budget.is_crowded(limit)
-        drafting = not crowded and budget.wants_draft()
-        timely = [job for job in jobs if not self.is_late(job)] if drafting else []
-        self._drafts = self.draft(timely, int(self.depth))
-        self._least_order = _CROWDED_ORDER if crowded and not budget.is_probing else 0
-        self._roots = {
-            job: _Node(job, (job.tokens[-1],), self._lookups[job].suffix) for job in jobs
-        }
-        nodes = self._grow(limit)
-        if self._drafts:
-            depth = next(iter(self._drafts.values())).depth
-            deep = {node.job for node in nodes if node.drafted and len(node.path) > depth}
-            self.depth.observe(depth, len(deep) / len(self._drafts))
+        self._begin(jobs, limit := budget.limit(len(jobs), max_rows))
+        forest = Forest(jobs, budget, limit, self._rate, forks=self._forks)
+        running = [pair for pair in self.accounts.items() if pair[0].active]
+        for member, account in running:
+            account.gain = (
+                0
+                if member.source.studies
+                else forest.gain - forest.gain_without(member.source.name)
+            )
+        for member, account in running:
+            while isinstance(account, StudyAccount) and self._study(member, account, forest):
+                pass
 
-        for node in nodes:
-            node.chosen = True
-        trees = [_plant(root, Tree(root.path[0]), 0) for root in self._roots.values()]
-        self._expected_tokens = len(jobs) + sum(node.probability for node in nodes)
-        self._draft_seconds = time.perf_counter() - started if self._drafts else 0.0
-        return trees
+        chosen = forest.choose()
+        for member, _ in running:
+            if member.active:
+                own = [(x.job, x.path) for x in chosen if member.source.name in x.sources]
+                member.call(member.source.end, own)
+        self._bills = [(account, x.seconds, len(x.active)) for x, account in running if x.active]
+        self._expected_tokens = len(jobs) + sum(node.probability for node in chosen)
+        self._roots = forest.roots
+        return forest.trees(chosen)
 
     def observe(self, job: Job, tokens: Sequence[int], features: Features) -> None:
         super().observe(job, tokens, features)
-        if self._uses_lookup:
-            self._lookups[job].extend(tokens)
-        node = self._roots.pop(job, None)
-        for token in tokens:
-            if node is None:
-                break
-            if node.model:
-                node.model.learn(node.guesses, token)
-            node = node.children.get(token)
+        if root := self._roots.pop(job, None):
+            for node, token in zip(root.along(tokens), tokens, strict=False):
+                for rating in node.ratings.values():
+                    rating.learn(token)
 
     def observe_cost(self, rows: int, seconds: float) -> None:
         self.budget.observe(rows, seconds, self._expected_tokens)
-        if self._draft_seconds:
-            cost = self._draft_seconds / seconds * self.budget.cost(rows)
-            self.budget.observe_draft(cost, self._draft_gain, len(self._drafts))
+        for account, own, jobs in self._bills:
+            account.settle(own, jobs, self.budget.cost(rows) / seconds)
 
-    def _grow(self, limit: int) -> list[_Node]:
-        """The guesses to verify, most probable first, which puts parents before children."""
-        budget, jobs = self.budget, len(self._roots)
-        frontier: _Frontier = []
-        for root in self._roots.values():
-            self._expand(root, frontier)
-        nodes: list[_Node] = []
-        threshold = budget.threshold(jobs, limit)
-        while frontier and -frontier[0][0] > threshold:
-            nodes.append(node := _take(frontier))
-            threshold = budget.threshold(jobs + len(nodes), limit)
-            if node.probability > threshold:
-                self._expand(node, frontier)
+    def _begin(self, jobs: Sequence[Job], limit: int) -> None:
+        crowded = self.budget.is_crowded(limit)
+        sparing = crowded and not self.budget.is_probing
+        for member in self._members:
+            member.active, member.seconds = set(), 0.0
+            if (account := self.accounts.get(member)) and (crowded or not account.wakes()):
+                continue
+            served = [job for job in jobs if job in member.jobs]
+            member.active = set(member.call(member.source.begin, served, crowded=sparing) or ())
+            self.drafting_seconds += member.seconds if account else 0
 
-        count, gain = budget.best(jobs, (node.probability for node in nodes))
-        if self._drafts:
-            undrafted = (node.probability for node in nodes if not node.drafted)
-            self._draft_gain = gain - budget.best(jobs, undrafted)[1]
-        count = max(0, min(count + budget.probe(jobs + count), limit - jobs))
-        while frontier and len(nodes) < count:
-            nodes.append(_take(frontier))
-        return nodes[:count]
+    def _rate(self, node: Node) -> list[Guess]:
+        opinions: dict[GuessSource, Opinion] = {}
+        for member in self._members:
+            source = member.source
+            if node.job in member.active and source not in node.opinions:
+                node.opinions[source] = member.call(source.opinion, node.job, node.path)
+            if opinion := node.opinions.get(source):
+                opinions[source] = opinion
+                if opinion.is_final:
+                    break
+        if not opinions:
+            return []
+        rating = self.calibrator.rate(opinions, greedy=node.job.request.sampling.greedy)
+        node.ratings[rating.mix] = rating
+        return rating.guesses
 
-    def _expand(self, node: _Node, frontier: _Frontier) -> None:
-        job, depth = node.job, len(node.path) - 1
-        if depth >= job.max_depth:
-            return
-        if (guide := self._guides.get(job)) and (
-            token := guide.expected(node.path[1:])
-        ) is not None:
-            sure = node.probability * _EXPECTED_PROBABILITY
-            heappush(frontier, (-sure, next(self._ties), node, Guess(token, "grammar")))
-            return
-        sampling, position = job.request.sampling, len(job.tokens) + depth
-        lookup = self._lookups[job]
-        if self._least_order and not lookup.has_match(node.suffix, self._least_order):
-            return
-        guesses = matched_guesses(lookup, node.suffix, len(job.request.prompt))
-        if guesses and not sampling.greedy:
-            add_noise(guesses, sampling, position)
-        draft, drafted = self._drafts.get(job), False
-        if draft and depth < draft.depth:
-            tokens, logits = draft.candidates(node.path)
-            drafted = add_drafted(guesses, tokens, logits, lookup, sampling, position, depth)
-            if not drafted:
-                self.give_up()
-
-        node.guesses = list(guesses.values())
-        node.model = self.calibration.model(greedy=sampling.greedy, drafted=drafted)
-        node.model.rate(node.guesses)
-        for guess in node.guesses if self._forks else nlargest(1, node.guesses, _PROBABILITY):
-            heappush(
-                frontier, (-node.probability * guess.probability, next(self._ties), node, guess)
-            )
-
-
-def _take(frontier: _Frontier) -> _Node:
-    minus_probability, _, parent, guess = heappop(frontier)
-    node = parent.children[guess.token] = _Node(
-        parent.job,
-        (*parent.path, guess.token),
-        extended(parent.suffix, guess.token),
-        guess.source,
-        -minus_probability,
-        parent.drafted or guess.source == "drafter",
-    )
-    return node
-
-
-def _plant(node: _Node, tree: Tree, row: int) -> Tree:
-    """Depth first, so that the likeliest path is in place in the cache when it is accepted."""
-    for token, child in node.children.items():
-        if child.chosen:
-            _plant(child, tree, tree.add(row, token, child.source))
-    return tree
+    def _study(self, member: Member, account: StudyAccount, forest: Forest) -> bool:
+        """Have a source study the paths that it is worth most to know more of, if any are."""
+        if not (plan := plan_study(forest, member, account)):
+            return False
+        started, gain = time.perf_counter(), forest.gain
+        rows = member.call(member.source.study, plan.paths)
+        self.drafting_seconds += time.perf_counter() - started
+        plan.reopen(member.source)
+        forest.grow()
+        if rows:
+            account.observe(rows, time.perf_counter() - started, plan.doubt, forest.gain - gain)
+        return True

@@ -43,6 +43,7 @@ class Diagnosis:
     tau: float | None = None
     recorded_tau: float | None = None
     repaired: DrafterCheckpoint | None = None
+    subject: str = "the drafter alone"  # Of `tau`.
 
 
 def examine(
@@ -128,7 +129,7 @@ class _Examination:
         return probes
 
     def _score(self, checkpoint: DrafterCheckpoint, probes: Probes) -> Result:
-        return probes.score(self._model.drafter(checkpoint))
+        return probes.score(self._model.drafting.drafter(checkpoint))
 
     def _tau_on(self, prompts: Sequence[Conversation], thinking: bool | None) -> float:
         probes = self._answer(prompts, thinking).shortened(self._anchors)

@@ -11,6 +11,7 @@ from blockdraft.errors import BlockdraftError
 _ROTARY_BASES = (1e4, 1e5, 5e5, 1e6, 1e7)
 _WINDOWS = (256, 1024, 4096)
 _MASK_CANDIDATES = 32
+_OF_THE_MASK = ("mask_token_id", "input_embedding_scale")
 _CAUSES = {
     "target_layer_ids": "taps",
     "rope_theta": "rotary_base",
@@ -51,8 +52,8 @@ def repairs(checkpoint: DrafterCheckpoint, model: Model, longest: int) -> Iterat
     """The candidate repairs for each setting. `longest` is the longest test text, in tokens."""
     current, recorded = checkpoint.config.interpretation(), checkpoint.side.section("trained_as")
     for key, values in _candidates(checkpoint, model, longest).items():
-        if checkpoint.config.arch == "relay" and key in ("mask_token_id", "input_embedding_scale"):
-            continue  # It has no use for them.
+        if key in _OF_THE_MASK and not checkpoint.config.design.has_mask:
+            continue
         if is_recorded := recorded.get(key, current[key]) != current[key]:
             values = [recorded[key]]
         elif key in recorded and key != "sliding_window":
@@ -63,7 +64,7 @@ def repairs(checkpoint: DrafterCheckpoint, model: Model, longest: int) -> Iterat
 
 def _candidates(checkpoint: DrafterCheckpoint, model: Model, longest: int) -> dict[str, list[Any]]:
     config, identity = checkpoint.config, model.target.identity
-    layers, window = config.decoder.layers, max(config.windows(paper=False))
+    layers, window = config.decoder.layers, max(checkpoint.windows)
     taps = [sorted(config.taps), *([tap + shift for tap in config.taps] for shift in (-1, 1))]
     windows = [x for x in _WINDOWS if min(x, window) < longest and len(set(config.causal)) == 1]
     return {
@@ -100,7 +101,7 @@ def _repair(checkpoint: DrafterCheckpoint, key: str, value: Any, recorded: bool)
         value = max(value) or None
         edits = {key: value, "use_sliding_window": bool(value), "layer_types": kinds}
         edits |= {"is_causal": config.causal[0]} if len(set(config.causal)) == 1 else {}
-        if value and value < max(config.windows(paper=False)):
+        if value and value < max(checkpoint.windows):
             cause = "context_length"
     else:
         edits = {"dflash_config": checkpoint.fields.section("dflash_config") | {key: value}}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from blockdraft.errors import BlockdraftError
+from blockdraft.errors import BlockdraftError, Unavailable
 from blockdraft.formats.gguf.reader import part_names
 
 DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
@@ -53,7 +53,7 @@ def choose_gguf(files: Sequence[str], tag: str, place: str | Path, wanted: Wante
     if name := matching_gguf(files, tag, wanted):
         return name
     if not (models := _named(files, wanted)):
-        raise BlockdraftError(
+        raise Unavailable(
             f"{place} has no {wanted.noun} in GGUF; check the name, or drop its :TYPE"
         )
     kinds = sorted({(_TYPE.findall(name) or [name])[-1] for name in models})

@@ -7,7 +7,6 @@ from torch.nn import functional
 from blockdraft.arrays import Array, Ints
 from blockdraft.backends.pytorch.relay import Relay
 from blockdraft.drafters.config import DrafterConfig
-from blockdraft.drafters.eight_bit import in_eight_bits
 from blockdraft.models.identity import Tables
 from blockdraft.training.data.corpus import Example
 from blockdraft.training.hardware import bucketed
@@ -31,8 +30,7 @@ class RelayStudent(Student):
         self.folded_head.copy_(self.head @ self.relay.head_proj)
 
     def stored(self) -> dict[str, Array]:
-        """No other engine reads it, so it takes the precision that it runs in."""
-        return in_eight_bits(self.weights(torch.float32))
+        return dict(self.config.design.stored(self.weights(torch.float32)))
 
     def states(self, example: Example, starts: Tensor) -> tuple[Tensor, Tensor]:
         tokens, (first, seen) = torch.from_numpy(example.tokens), self._seen(starts)

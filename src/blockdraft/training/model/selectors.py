@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from blockdraft.backends.pytorch.linear import Linear
-from blockdraft.drafters.config import SelectorConfig
+from blockdraft.drafters.design import SelectorConfig
 from blockdraft.training.hardware import bucketed
 
 

@@ -83,7 +83,10 @@ class SavedDrafter:
         rival = registered.folder if registered else None
         gain = measure_gain(model, folder.path, rival, self._held_out, seconds)
         if gain:
-            speedups = {"speedup": gain.drafter.speedup, "lookup_speedup": gain.lookup.speedup}
+            speedups = {
+                "speedup": gain.drafter.speedup,
+                "untrained_speedup": gain.untrained.speedup,
+            }
             side = read_json(folder.path / SIDE_FILE)
             write_json(
                 folder.path / SIDE_FILE, side | {k: round(x, 2) for k, x in speedups.items()}

@@ -36,7 +36,6 @@ class GraphedDrafter:
         self.taps, self.window = drafter.taps, drafter.window
         assert drafter.window
         self._drafter, self._model = drafter, drafter.model
-        self.embedding_scale = drafter.embedding_scale
         self._ring, weight = Ring(self._model, drafter.window, max_positions), self._model.fc.weight
         features = weight.new_zeros(ROWS, weight.shape[1])
         numbers = weight.new_zeros(4, dtype=torch.int64)
@@ -51,7 +50,11 @@ class GraphedDrafter:
 
     @torch.no_grad()
     def draft(
-        self, contexts: Sequence[_Queued], texts: Sequence[Tokens], depth: int | None = None
+        self,
+        contexts: Sequence[_Queued],
+        texts: Sequence[Tokens],
+        depth: int | None = None,
+        embedding_scale: float | None = None,
     ) -> list[BlockDraft]:
         first, *others = contexts
         rows = sum(map(len, first.unread))
@@ -59,7 +62,8 @@ class GraphedDrafter:
             numbers = torch.tensor(
                 [first.length, rows, texts[0][-1], self._model.config.mask_token]
             )
-            scale = torch.tensor([self.embedding_scale], dtype=self._no_features.dtype)
+            embedding_scale = embedding_scale or self._drafter.config.embedding_scale
+            scale = torch.tensor([embedding_scale], dtype=self._no_features.dtype)
             shortlists = self._graph(torch.cat([self._no_features, *first.unread]), numbers, scale)
             first.length, first.unread = first.length + rows, []
             return self._drafter.read(shortlists)
@@ -70,8 +74,7 @@ class GraphedDrafter:
             context.unread = []
         if not others:
             self._ring.move_in(first)
-        self._drafter.embedding_scale = self.embedding_scale
-        return self._drafter.draft(contexts, texts, depth)
+        return self._drafter.draft(contexts, texts, depth, embedding_scale)
 
     def _run(self, features: Tensor, numbers: Tensor, scale: Tensor) -> Tensor:
         model, (start, rows, tokens) = self._model, numbers.split([1, 1, 2])
@@ -87,10 +90,8 @@ class GraphedRelay(TorchRelay):
     What a later graph needs is cloned, since that graph's replay may overwrite it.
     """
 
-    def __init__(
-        self, checkpoint: DrafterCheckpoint, target: DenseTarget, *, paper: bool = False
-    ) -> None:
-        super().__init__(checkpoint, target, paper=paper)
+    def __init__(self, checkpoint: DrafterCheckpoint, target: DenseTarget) -> None:
+        super().__init__(checkpoint, target)
         assert self.window and target.recorder
         self._ring = Ring(self._model, self.window, target.max_positions)
         recorder, (width, wide) = target.recorder, self._model.fc.weight.shape
@@ -138,17 +139,14 @@ class GraphedRelay(TorchRelay):
         return self._ring.run_layers(self._relay.block(newest[None]), start)[0]
 
 
-def load_drafter(
-    checkpoint: DrafterCheckpoint, target: TorchTarget[Any], *, paper: bool = False
-) -> Drafter[Any]:
+def load_drafter(checkpoint: DrafterCheckpoint, target: TorchTarget[Any]) -> Drafter[Any]:
     """With graphs, if the target has them and a window gives the context a fixed size."""
-    if checkpoint.config.arch != "relay":
-        return graphed(TorchDrafter(checkpoint, target, paper=paper), target)
-    has_window = all(checkpoint.config.windows(paper=paper))
-    if isinstance(target, DenseTarget) and target.recorder and has_window:
+    if not checkpoint.config.relay_size:
+        return graphed(TorchDrafter(checkpoint, target), target)
+    if isinstance(target, DenseTarget) and target.recorder and checkpoint.window:
         with _if_it_records():
-            return GraphedRelay(checkpoint, target, paper=paper)
-    return TorchRelay(checkpoint, target, paper=paper)
+            return GraphedRelay(checkpoint, target)
+    return TorchRelay(checkpoint, target)
 
 
 def graphed(drafter: TorchDrafter, target: TorchTarget[Any]) -> TorchDrafter | GraphedDrafter:

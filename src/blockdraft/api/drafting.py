@@ -1,0 +1,188 @@
+"""From what `--drafter` names to a proposer."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from blockdraft.api.source import Source
+from blockdraft.backends.memory import require_room
+from blockdraft.backends.native.drafter import NativeDrafter
+from blockdraft.backends.native.precision import Precision
+from blockdraft.backends.native.relay import NativeRelay
+from blockdraft.backends.native.runtime import Runtime
+from blockdraft.backends.native.target import NativeTarget
+from blockdraft.backends.protocols import LoadedTarget
+from blockdraft.draft_models.catalog import DraftModel, draft_model_for
+from blockdraft.draft_models.source import DraftModelSource
+from blockdraft.drafters.catalog import find_drafter, local_drafter, published_drafter, thinking_of
+from blockdraft.drafters.checkpoint import DrafterCheckpoint, is_language_model
+from blockdraft.drafters.rare import character_tokens
+from blockdraft.drafters.trial import ScaleTrial
+from blockdraft.engine.propose.chain import ChainProposer
+from blockdraft.engine.propose.proposer import Proposer
+from blockdraft.engine.propose.sources.base import GuessSource
+from blockdraft.engine.propose.sources.block import BlockSource
+from blockdraft.engine.propose.speculation import TreeProposer, free_sources
+from blockdraft.engine.protocols import Drafter
+from blockdraft.errors import BlockdraftError, Unsupported, first_line
+from blockdraft.formats import hub
+from blockdraft.system import available_memory
+from blockdraft.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Name = str | os.PathLike[str]
+
+_PATIENCE = 1.5  # Seconds, for the hub to show that it can be reached.
+
+
+class _Choice(NamedTuple):
+    """A source that `auto` would use."""
+
+    title: str
+    load: Callable[[], GuessSource]
+    repo: str | None = None
+    memory: int = 0  # Bytes, if they are known before a download.
+    download: int = 0
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """The ways of drafting for one model."""
+
+    target: LoadedTarget
+    tokenizer: Tokenizer
+
+    def proposer(self, name: Name, *, lookup: bool = True, paper: bool = False) -> Proposer:
+        if not isinstance(name, str | os.PathLike):
+            raise BlockdraftError(f"drafter is {name!r}; give a name, or 'none' for no drafter")
+        if name == "none" and not paper:
+            return Proposer()
+        if refusal := self.target.refusal:
+            raise BlockdraftError(f"{refusal}; use --drafter none")
+        if paper:
+            if not (checkpoint := find_drafter(name, self.target.identity)):
+                raise _nothing_for("--paper needs a trained drafter")
+            return ChainProposer(self.drafter(self._checked(checkpoint).as_in_paper()))
+        sources = self.automatic(lookup=lookup) if name == "auto" else self._named(name)
+        if not (sources or lookup):
+            raise _nothing_for("--no-lookup needs a trained drafter or a draft model")
+        return self.combined(*sources, lookup=lookup)
+
+    def combined(self, *sources: GuessSource, lookup: bool = True) -> TreeProposer:
+        return TreeProposer([*free_sources(lookup=lookup), *sources], forks=self.target.forks)
+
+    def drafter(self, checkpoint: DrafterCheckpoint) -> Drafter[Any]:
+        checkpoint.check_shape(self.target.identity)
+        target: Any = self.target
+        require_room(checkpoint.name, checkpoint.tensors.nbytes, target.available_memory())
+        if not isinstance(target, NativeTarget):
+            from blockdraft.backends.pytorch.dense.drafter import load_drafter
+
+            return load_drafter(checkpoint, target)
+        if checkpoint.config.relay_size:
+            return NativeRelay(checkpoint, target)
+        expected = () if checkpoint.ranking else character_tokens(self.tokenizer)
+        return NativeDrafter(checkpoint, target, expected)
+
+    def block_source(self, drafter: DrafterCheckpoint | Name) -> BlockSource:
+        checkpoint = (
+            drafter if isinstance(drafter, DrafterCheckpoint) else DrafterCheckpoint(drafter)
+        )
+        loaded = self.drafter(self._checked(checkpoint))
+        scales = checkpoint.embedding_scales(self.target.identity)
+        return BlockSource(ScaleTrial(loaded, scales) if len(scales) > 1 else loaded)
+
+    def draft_model(self, name: Name) -> DraftModelSource:
+        """It runs on the native back end, wherever the target does."""
+        runtime = self.target.runtime if isinstance(self.target, NativeTarget) else Runtime()
+        return load_draft_model(name, runtime, self.tokenizer, self.target.vocab_size)
+
+    @property
+    def usual_draft_model(self) -> DraftModel | None:
+        target = self.target
+        return draft_model_for(target.spec) if isinstance(target, NativeTarget) else None
+
+    def automatic(self, *, lookup: bool = True, trained: bool = True) -> list[GuessSource]:
+        """The models that `auto` runs. One that cannot be had is left out, with a note."""
+        choices, notes, deadline = [], [], time.monotonic() + _PATIENCE
+        for choice in self._choices(trained):
+            try:
+                size = hub.download_size(choice.repo, deadline) if choice.repo else None
+                require_room(choice.title, choice.memory or size or 0, available_memory())
+            except BlockdraftError as error:
+                notes.append(str(error).rpartition("; ")[0])
+                continue
+            if size is not None:
+                megabytes = (
+                    f" ({known / 1e6:,.0f} MB)" if (known := size or choice.download) else ""
+                )
+                notes.append(f"downloading {choice.repo} once{megabytes}")
+            choices.append((choice, size is not None))
+        titles = [choice.title for choice, _ in choices] + ["lookup"] * lookup
+        if titles:
+            logger.info("drafting with %s", "; ".join([_listed(titles), *notes]))
+
+        sources = []
+        for choice, is_remote in choices:
+            try:
+                if is_remote and choice.repo:
+                    hub.download(choice.repo)
+                sources.append(choice.load())
+            except (BlockdraftError, MemoryError) as error:
+                logger.warning("going on without %s: %s", choice.title, first_line(error))
+        return sources
+
+    def _named(self, name: Name) -> list[GuessSource]:
+        if name == "lookup":
+            return []
+        return [self.draft_model(name) if is_language_model(name) else self.block_source(name)]
+
+    def _choices(self, trained: bool) -> list[_Choice]:
+        identity, choices = self.target.identity, []
+        if trained and (local := local_drafter(identity)):
+            choices.append(_Choice("the model's drafter", partial(self.block_source, local)))
+        elif trained and (published := published_drafter(identity)):
+            repo = published.repo
+            choices.append(_Choice(repo, partial(self.block_source, repo), repo))
+        if small := self.usual_draft_model:
+            load = partial(self.draft_model, small.repo)
+            choices.append(_Choice(small.title, load, small.repo, small.memory, small.download))
+        return choices
+
+    def _checked(self, checkpoint: DrafterCheckpoint) -> DrafterCheckpoint:
+        checkpoint.check_shape(self.target.identity)
+        checkpoint.warn_of_differences(self.target.identity, self.tokenizer.template_digest)
+        learnt = thinking_of(checkpoint)
+        if learnt is not None and self.tokenizer.thinks_by_default is (not learnt):
+            flag = "--thinking" if learnt else "--no-thinking"
+            logger.info("this drafter was trained with %s, and is fastest with that flag", flag)
+        return checkpoint
+
+
+def load_draft_model(
+    name: Name, runtime: Runtime, tokenizer: Tokenizer, vocab_size: int
+) -> DraftModelSource:
+    """For a target with this tokenizer, and so many logits."""
+    source = Source(name)
+    try:
+        checkpoint = source.checkpoint()
+    except Unsupported as error:
+        raise BlockdraftError(f"{error.obstacle}, so {name} cannot draft; name another") from error
+    precision = Precision.for_drafting(checkpoint)
+    require_room(source.name, precision.packed_bytes(checkpoint, runtime), available_memory())
+    model = NativeTarget(checkpoint, runtime, precision)
+    return DraftModelSource(model, source.tokenizer(), tokenizer, vocab_size)
+
+
+def _listed(titles: list[str]) -> str:
+    *others, last = titles
+    return f"{', '.join(others)} and {last}" if others else f"{last} alone"
+
+
+def _nothing_for(need: str) -> BlockdraftError:
+    return BlockdraftError(f"{need}; name one with --drafter, or drop the option")

@@ -1,0 +1,1 @@
+"""Any small language model as a source of guesses, whatever its tokenizer."""

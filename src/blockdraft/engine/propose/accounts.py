@@ -1,0 +1,100 @@
+"""What a model's guesses cost and gain, and so whether to run it."""
+
+from blockdraft.engine.propose.budget import Budget
+from blockdraft.engine.propose.cost import CostCurve
+
+_SURPLUS_MEMORY = 0.88
+_GAIN_CREDIT = 1.2  # A model also sharpens the odds of others' guesses, which goes uncounted.
+_LONGEST_REST = 64  # Steps. It is longer where a trial would take more than this share of the time:
+_TRIAL_SHARE = 0.005
+_FIRST_COST = 0.1  # Of a plain pass, at most. A model's first work includes a prompt.
+_USUAL_ROWS = 16  # For each job. A longer study is catching up, which later steps will not have to.
+_YIELD_MEMORY = 0.98
+_LEAST_ROOT_YIELD = 0.5
+
+
+def _followed(estimate: float, observed: float) -> float:
+    """A machine's hiccups are cut short."""
+    return estimate + 0.2 * (min(observed, 2 * estimate) - estimate)
+
+
+class Account:
+    """For a model that drafts once a step. While it loses, it is paused for ever longer."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.gain = 0.0  # The tokens that it adds to this step, net of the price of their rows.
+        self._budget = budget
+        self._each = 0.0  # A step's cost for one job.
+        self._surplus = 0.3  # Its recent gain, net of the price of its time.
+        self._rest = self._rest_left = 0
+
+    def wakes(self) -> bool:
+        """Whether it runs in this step."""
+        resting, self._rest_left = self._rest_left, max(0, self._rest_left - 1)
+        return not resting
+
+    def reconsider(self) -> None:
+        """Another text may suit it better."""
+        self._rest //= 4
+        self._rest_left = min(self._rest_left, self._rest)
+
+    def settle(self, seconds: float, jobs: int, cost_of_second: float) -> None:
+        """It took so long over a step for so many jobs."""
+        budget, cost = self._budget, self._usual_cost(seconds, jobs, cost_of_second)
+        budget.spend(cost)
+        surplus = (1 if budget.is_crowd else _GAIN_CREDIT) * self.gain - budget.price * cost
+        self._surplus += (1 - _SURPLUS_MEMORY) * (surplus - self._surplus)
+        if self._surplus >= 0:
+            self._rest = 0
+        elif surplus >= 0:
+            self._rest //= 4
+        else:
+            trial = seconds * cost_of_second / budget.cost(budget.jobs)
+            longest = max(_LONGEST_REST, int(trial / _TRIAL_SHARE))
+            self._rest = self._rest_left = min(2 * self._rest + 1, longest)
+
+    def _usual_cost(self, seconds: float, jobs: int, cost_of_second: float) -> float:
+        each = seconds * cost_of_second / jobs
+        self._each = _followed(self._each or min(each, _FIRST_COST * self._budget.cost(1)), each)
+        return jobs * self._each
+
+
+class StudyAccount(Account):
+    """For a model that takes a pass for each path that it studies.
+
+    A node's *doubt* is the net gain that a sure guess after it would add. A study turns some
+    share of that, its *yield*, into gain.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget)
+        self._curve, self._scale = CostCurve(), _FIRST_COST / 2
+        self._studies: list[tuple[int, float]] = []  # This step's rows and seconds.
+        self._gained, self._doubted = 2.0, 4.0  # Fading sums.
+
+    def worth(self, doubt: float, *, is_root: bool) -> float:
+        """In tokens. Roots are tried hopefully, so that a bad spell ends only in a pause."""
+        return doubt * YK * max(self._gained / self._doubted, is_root * _LEAST_ROOT_YIELD)
+
+    def price(self, rows: int) -> float:
+        """Of a study, in tokens."""
+        return self._budget.price * self._scale * self._curve(rows)
+
+    def observe(self, rows: int, seconds: float, doubt: float, gain: float) -> None:
+        self._studies.append((rows, seconds))
+        self.gain += gain
+        self._gained = _YIELD_MEMORY * self._gained + gain
+        self._doubted = _YIELD_MEMORY * self._doubted + doubt
+
+    def _usual_cost(self, seconds: float, jobs: int, cost_of_second: float) -> float:
+        studies, self._studies, most = self._studies, [], _USUAL_ROWS * jobs
+        for rows, own in studies:
+            if rows <= most:
+                self._curve.observe(rows, own)
+                self._scale = _followed(self._scale, own * cost_of_second / self._curve(rows))
+        if not studies:
+            self._scale *= _YIELD_MEMORY  # What seems too dear to try may be so no more.
+        return sum(self._scale * self._curve(min(rows, most)) for rows, _ in studies)
+
+
+YK = 1.2
