@@ -36,6 +36,8 @@ class Gguf:
     interleaved: bool = False  # Whether it reorders each head's query and key rows.
     # The settings that only this family has: each one's name in a config, and in a file.
     keys: Mapping[str, str] = field(default_factory=dict)
+    # The flags of a config that a file shows only by having a tensor, and that tensor.
+    flags: Mapping[str, str] = field(default_factory=dict)
     # What a file leaves unsaid, given the config that it does give.
     implied: Callable[[Fields], Mapping[str, Any]] = lambda config: {}
     names: Mapping[str, str] = field(default_factory=dict)  # Of tensors, in place of the usual.
