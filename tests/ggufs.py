@@ -115,8 +115,9 @@ def save_gguf(path, made, architecture="llama", *, types=(), settings=(), metada
     writer = gguf.GGUFWriter(path, values.pop("general.architecture", architecture))
     for key, value in values.items():
         if value is not None:
-            is_wide = type(value) is int and value >= 2**31
-            kind = gguf.GGUFValueType.UINT64 if is_wide else gguf.GGUFValueType.get_type(value)
+            kind = gguf.GGUFValueType.get_type(value)
+            if type(value) is int and value >= 0:  # llama.cpp takes no signed size.
+                kind = gguf.GGUFValueType["UINT64" if value >= 2**31 else "UINT32"]
             writer.add_key_value(key, value, kind)
     for name, tensor in (stored | dict(tensors)).items():
         if tensor is not None:
