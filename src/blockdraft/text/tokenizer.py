@@ -43,17 +43,18 @@ class Tokenizer:
         self.template_source = self._templates.get("default", "")
 
     @classmethod
-    def load(cls, folder: Path) -> "Tokenizer":
-        return cls(read_folder(folder))
+    def load(cls, folder: Path, template: str | None = None) -> "Tokenizer":
+        """Here and below, `template` replaces the model's own chat templates."""
+        return cls(read_folder(folder, template))
 
     @classmethod
-    def from_gguf(cls, file: GgufFile) -> "Tokenizer":
-        return cls(read_gguf(file))
+    def from_gguf(cls, file: GgufFile, template: str | None = None) -> "Tokenizer":
+        return cls(read_gguf(file, template))
 
     @classmethod
-    def adopt(cls, tokenizer: Any) -> "Tokenizer":
+    def adopt(cls, tokenizer: Any, template: str | None = None) -> "Tokenizer":
         """Copy a transformers tokenizer."""
-        return cls(adopt(tokenizer))
+        return cls(adopt(tokenizer, template))
 
     @cached_property
     def template(self) -> ChatTemplate | None:

@@ -27,7 +27,7 @@ _CLASS_DEFAULTS = {
 _CLASSLESS = ("mistral", "ministral", "mixtral", "phi3", "phimoe", "granite")
 
 
-def read_folder(folder: Path) -> Parts:
+def read_folder(folder: Path, template: str | None = None) -> Parts:
     path = folder / "tokenizer.json"
     older = any((folder / name).exists() for name in ("tokenizer.model", "merges.txt"))
     try:
@@ -35,7 +35,7 @@ def read_folder(folder: Path) -> Parts:
             require_extra("torch", "converting an older tokenizer", "transformers")
             from transformers import AutoTokenizer
 
-            return adopt(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            return adopt(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), template)
         inner = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(BOM_UTF8))
     except Exception as error:  # The libraries raise nothing narrower.
         raise BlockdraftError(
@@ -61,15 +61,16 @@ def read_folder(folder: Path) -> Parts:
         raise BlockdraftError(
             f"the tokens listed in {config.source} are unusable ({first_line(error)}); restore it"
         ) from error
-    return Parts(inner, _texts(named), _saved_templates(folder, config))
+    return Parts(inner, _texts(named), _by_name(template) or _saved_templates(folder, config))
 
 
-def adopt(tokenizer: Any) -> Parts:
+def adopt(tokenizer: Any, template: str | None = None) -> Parts:
     """Copy a transformers tokenizer."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise BlockdraftError("the tokenizer must be a fast one from transformers")
     inner = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    return Parts(inner, _texts(tokenizer.special_tokens_map), _by_name(tokenizer.chat_template))
+    templates = _by_name(template or tokenizer.chat_template)
+    return Parts(inner, _texts(tokenizer.special_tokens_map), templates)
 
 
 def _optional(path: Path) -> Fields:

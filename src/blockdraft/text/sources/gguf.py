@@ -28,8 +28,11 @@ _ENDINGS = re.compile(
 _TURN_MARKER = re.compile(r"<[|\uff5c].+>|<start_of_turn>")
 
 
-def read_gguf(file: GgufFile) -> Parts:
-    vocabulary = _Vocabulary(file)
+def read_gguf(file: GgufFile, template: str | None = None) -> Parts:
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    own = {name: file.metadata[key] for name, key in keys.items() if key in file.metadata}
+    templates = {"default": template} if template else own
+    vocabulary = _Vocabulary(file, str(templates.get("default")))
     try:
         inner = vocabulary.build()
     except BlockdraftError:
@@ -38,22 +41,18 @@ def read_gguf(file: GgufFile) -> Parts:
         raise damaged(file.source, f"its tokenizer: {first_line(error)!r}") from error
     ids = {name: vocabulary.token_id(role) for role, name in _NAMED.items()}
     named = {name: vocabulary.tokens[token] for name, token in ids.items() if token is not None}
-    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
-    templates = {name: file.metadata[key] for name, key in keys.items() if key in file.metadata}
     start = next(iter(inner.encode("").ids), None)  # As in llama.cpp, add_bos_token holds in chat.
     return Parts(inner, named, templates, vocabulary.end_tokens(), start)
 
 
 class _Vocabulary:
-    def __init__(self, file: GgufFile) -> None:
+    def __init__(self, file: GgufFile, template: str) -> None:
         self._path, self._fields = file.source, Fields(file.metadata, file.source)
         self._model = self._fields.choice(_KEY + "model", ("gpt2", "llama", "gemma4"))
         self.tokens: list[str] = self._list("tokens", str)
         self._types: list[int] = [*self._list("token_type", int, len(self.tokens))]
-        for token in self._markers():
-            if (
-                self._types[token] == _NORMAL
-            ):  # Some converters did not know them for what they are.
+        for token in self._markers(template):  # Some converters did not know what they are.
+            if self._types[token] == _NORMAL:
                 self._types[token] = _CONTROL
         self._added = [i for i, kind in enumerate(self._types) if _UNKNOWN <= kind <= _USER_DEFINED]
         size = len(self.tokens)
@@ -86,9 +85,8 @@ class _Vocabulary:
         given = map(self.token_id, _ENDING_ROLES)
         return frozenset(ends | {token for token in given if token is not None})
 
-    def _markers(self) -> list[int]:
+    def _markers(self, template: str) -> list[int]:
         """The tokens that give a conversation its structure, whatever type the file gives them."""
-        template = str(self._fields.values.get("tokenizer.chat_template"))
         named = {*map(self.token_id, ("bos", *_ENDING_ROLES))}
         return [
             token
