@@ -199,7 +199,6 @@ REFUSALS = {
     "lacks the tensor blk.1.attn_k.weight": {"tensors": {"blk.1.attn_k.weight": None}},
     "lacks the tensor token_embd": {"tensors": {"token_embd.weight": None}},
     "the tensor output.bias": {"tensors": {"output.bias": np.zeros(tiny.VOCAB, np.float32)}},
-    "Ollama's own layout": {"tensors": {"v.patch_embedding.weight": np.zeros(4, np.float32)}},
     "architecture 'mamba'": {"metadata": {"general.architecture": "mamba"}},
     "a multimodal projector": {"metadata": {"general.architecture": "clip"}},
     "a drafter, not a model": {"metadata": {"general.architecture": "dflash"}},
@@ -208,8 +207,6 @@ REFUSALS = {
     "pre-tokenizer 'unheard-of'": {"metadata": {"tokenizer.ggml.pre": "unheard-of"}},
     "llama.expert_count": {"settings": {"expert_count": 8}},
     "llama.attention.scale": {"settings": {"attention.scale": 0.5}},
-    "llama.rope.local.freq_base": {"settings": {"rope.local.freq_base": 1e4}},  # Ollama's Gemma 3.
-    "llama.rope.scaling_beta": {"settings": {"rope.scaling_beta": 0.1}},  # And its Ministral 3.
     "not causal": {"settings": {"attention.causal": False}},
     "attn_factor": {"settings": YARN | {"rope.scaling.attn_factor": 2.0}},
     "llama.attention.layer_norm_rms_epsilon in .* is missing": {

@@ -39,12 +39,6 @@ def _read(file: GgufFile, architecture: str) -> Contents:
             break
     else:
         raise Unsupported(f"the architecture {architecture!r:.40}")
-    # Ollama's multimodal files also lack settings and the chat template, which its program knows.
-    if any(name.startswith(("v.", "mm.")) for name in file.shapes):
-        raise BlockdraftError(
-            f"{file.source} is in Ollama's own layout, with a vision model inside; "
-            "use a GGUF of this model that was made for llama.cpp"
-        )
     config = read_config(file, family.model_type, dialect)
     if not config.flag("is_causal", True):
         raise Unsupported("attention that is not causal")
