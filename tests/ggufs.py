@@ -15,8 +15,9 @@ from blockdraft.formats.hub import locate
 # Where each type keeps its float16 numbers.
 _HALVES = {
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), (0,)),
+    **dict.fromkeys(("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"), (0,)),
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
-    **{"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()},
+    **{"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "IQ1_M": ()},
 }
 QUANTIZED_TYPES = tuple(_HALVES)
 
@@ -33,6 +34,8 @@ def random_blocks(name, shape, seed=0):
         blocks[..., offset : offset + 2] = halves.view(np.uint8)
     if name == "MXFP4":
         blocks[..., 0] = random.integers(118, 124, size=blocks.shape[:2])
+    if name == "IQ1_M":  # The top four bits of its float16.
+        blocks[..., -1] = blocks[..., -1] & 0x8F | 0x10
     return blocks.reshape(shape[0], -1)
 
 

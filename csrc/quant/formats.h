@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quant/gguf.h"
+#include "quant/gguf_iq.h"
 #include "quant/search.h"
 #include "quant/tile.h"
 #include "quant/w8a8.h"
@@ -142,6 +143,13 @@ constexpr Format kFormats[] = {
     stored<gguf::Q6K>("Q6_K"),
     stored<gguf::Simple<4, false, gguf::NonLinear>>("IQ4_NL"),
     stored<gguf::Iq4Xs>("IQ4_XS"),
+    stored<gguf::Iq3S>("IQ3_S"),
+    stored<gguf::Iq3Xxs>("IQ3_XXS"),
+    stored<gguf::Iq2S>("IQ2_S"),
+    stored<gguf::Iq2Xs>("IQ2_XS"),
+    stored<gguf::Iq2Xxs>("IQ2_XXS"),
+    stored<gguf::Iq1M>("IQ1_M"),
+    stored<gguf::Iq1S>("IQ1_S"),
     stored<gguf::Mxfp4>("MXFP4"),
     fitted<Searched<gguf::BiasedK<4>::Packed>>("int4"),
     fitted<Searched<gguf::BiasedK<5>::Packed>>("int5"),

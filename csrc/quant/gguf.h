@@ -10,14 +10,12 @@ namespace gguf {
 
 constexpr uint16_t kSign = 0x8000;  // The K types subtract their bias.
 
-struct NonLinear {
-  static constexpr int kBits = 8;
+struct NonLinear : Levels<8> {
   static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                          1,    13,   25,  38,  53,  69,  89,  113};
 };
 
-struct Float4 {  // Doubled, to make them whole.
-  static constexpr int kBits = 5;
+struct Float4 : Levels<5> {  // Doubled, to make them whole.
   static constexpr int8_t kLevels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 };
 
@@ -37,11 +35,16 @@ BLOCKDRAFT_INLINE void spread(const uint8_t* bytes, Index count, uint8_t* codes)
   }
 }
 
+// Bit i of the low four becomes the lowest bit of byte i.
+BLOCKDRAFT_INLINE uint32_t bits_to_bytes(uint32_t bits) {
+  return (bits & 15) * 0x204081 & 0x01010101;
+}
+
 // Bit i of the four bytes is code i's fifth bit.
 BLOCKDRAFT_INLINE void add_fifth_bits(const uint8_t* bytes, uint8_t* codes) {
   for (Index i = 0; i < 8; ++i) {
-    const uint32_t nibble = bytes[i / 2] >> i % 2 * 4 & 15;
-    const uint32_t quad = load<uint32_t>(codes + 4 * i) | (nibble * 0x204081 & 0x01010101) << 4;
+    const uint32_t fifths = bits_to_bytes(bytes[i / 2] >> i % 2 * 4);
+    const uint32_t quad = load<uint32_t>(codes + 4 * i) | fifths << 4;
     __builtin_memcpy(codes + 4 * i, &quad, 4);
   }
 }

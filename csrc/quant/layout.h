@@ -26,6 +26,14 @@ enum class Scales { kFloat16, kBfloat16, kBytes };
 // Levels that are evenly spaced. Without a bias, the middle code is zero.
 struct Even {
   static constexpr int kBits = 0;
+  static constexpr float kUnit = 1;
+};
+
+// The base of a table of other levels: whole numbers of kBits bits, in units of 1 / kDivisor.
+template <int kBits_, int kDivisor = 1>
+struct Levels {
+  static constexpr int kBits = kBits_;
+  static constexpr float kUnit = 1.0f / kDivisor;
 };
 
 template <int kBits_, Scales kScales, bool kBiased_ = false, Index kGroup_ = 32, class Table = Even>
@@ -33,6 +41,8 @@ struct Layout {
   static constexpr int kBits = kBits_;
   static constexpr bool kBiased = kBiased_, kFactored = kScales == Scales::kBytes;
   static constexpr Index kGroup = kGroup_, kGroups = kQuantBlock / kGroup;  // Each has one scale.
+  static constexpr float kUnit = Table::kUnit;  // Joins the factor, where float16 would round it.
+  static_assert(kFactored || kUnit == 1);
   using Sum = Dot<Table::kBits ? Table::kBits : kBits>;
   // Codes that come with a bias count from zero, and need no centring if their sums fit anyway.
   static constexpr bool kCentred = Sum::kZero && !(kBiased && (kHasDot || kBits <= 4));
@@ -109,7 +119,7 @@ struct Layout {
       return widen(reinterpret_cast<const uint16_t*>(&bits))[0] * (kFactored ? stored : 1);
     };
     for (Index first = 0; first < count; first += kGroup) {
-      const float scale = number(run.scales[first / kGroup], run.scale_factor);
+      const float scale = number(run.scales[first / kGroup], run.scale_factor) * kUnit;
       const float bias = kBiased ? number(run.biases[first / kGroup], run.bias_factor) : 0;
       for (Index i = first; i < min(first + kGroup, count); ++i) {
         out[i] = scale * level(run.codes[i]) + bias;

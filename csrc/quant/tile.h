@@ -27,7 +27,7 @@ struct Quantized {
       if constexpr (Layout::kFactored) {
         const auto& factors = *reinterpret_cast<const typename Layout::Factors*>(weights);
         for (Index side = 0; side < 2; ++side) {
-          units[side] = Float16::widen(factors.values[0] + side * kLanes) / kScaleGain;
+          units[side] = Float16::widen(factors.values[0] + side * kLanes) * kUnit;
           bias_factors[side] =
               Float16::widen(factors.values[Layout::kBiased] + side * kLanes) / units[side];
         }
@@ -57,6 +57,7 @@ struct Quantized {
  private:
   static constexpr bool kScalesHalves = Layout::kFactored && Sum::kInHalves;
   static constexpr float kScaleGain = kScalesHalves ? 256 : 1;
+  static constexpr float kUnit = Layout::kUnit / kScaleGain;
 
   static constexpr Index kQuads = Layout::kGroup / 4;
 

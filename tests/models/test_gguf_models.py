@@ -193,9 +193,9 @@ def test_train_and_export_take_a_file(cli, train, file, tmp_path):
     assert drafted.accepted_guesses + drafted.rejected_guesses
 
 
-IQ2_XXS = gguf.GGMLQuantizationType.IQ2_XXS, np.zeros((256, 66), np.uint8)
+TQ2_0 = gguf.GGMLQuantizationType.TQ2_0, np.zeros((256, 66), np.uint8)
 REFUSALS = {
-    "blk.1.ffn_up.weight in .* is IQ2_XXS": {"tensors": {"blk.1.ffn_up.weight": IQ2_XXS}},
+    "blk.1.ffn_up.weight in .* is TQ2_0": {"tensors": {"blk.1.ffn_up.weight": TQ2_0}},
     "lacks the tensor blk.1.attn_k.weight": {"tensors": {"blk.1.attn_k.weight": None}},
     "lacks the tensor token_embd": {"tensors": {"token_embd.weight": None}},
     "the tensor output.bias": {"tensors": {"output.bias": np.zeros(tiny.VOCAB, np.float32)}},

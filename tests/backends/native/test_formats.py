@@ -3,15 +3,20 @@
 import gguf
 import numpy as np
 import pytest
+import tiny
 from backends.native.test_kernels import KERNELS, each_runtime, zeros
-from ggufs import QUANTIZED_TYPES, random_blocks
+from ggufs import QUANTIZED_TYPES, random_blocks, save_gguf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llama_logits import llama_cpp_logits, needs_llama_cpp
 
 from blockdraft._kernels import Epilogue
 from blockdraft.backends.native.packing import pack
 from blockdraft.formats.weights import Weight
 
+# What docs/models.md says that a weight takes in memory, in sixteenths of a bit.
+CODEBOOK_TYPES = {"IQ3_S": 69, "IQ3_XXS": 69, "IQ2_S": 57, "IQ2_XS": 57, "IQ2_XXS": 53}
+CODEBOOK_TYPES |= {"IQ1_M": 57, "IQ1_S": 37}
 each_type = pytest.mark.parametrize("name", QUANTIZED_TYPES)
 
 
@@ -48,6 +53,16 @@ def test_weights_equal_the_gguf_packages(runtime, name):
     np.testing.assert_allclose(packed, expected, atol=3e-7 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("name", CODEBOOK_TYPES)
+def test_every_point_of_a_codebook_is_exact_under_a_subnormal_factor(name):
+    data = random_blocks(name, (2048, 256))  # Each point comes up 32 times or more, on average.
+    for place, bits in [(55, 0x0F), (53, 0x3F)] if name == "IQ1_M" else [(1, 0x83)]:
+        data[:, place] &= bits
+    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+    np.testing.assert_array_equal(Weight(name, data, 256).floats(), expected)
+    assert KERNELS.panel_bytes(name, 256) == 2 * CODEBOOK_TYPES[name] * KERNELS.panel
+
+
 @each_runtime
 @each_type
 @settings(max_examples=8)
@@ -71,3 +86,12 @@ def test_mixed_types_share_a_projection(runtime):
     gate, up = np.float64(apart[:2])
     gated = multiply(runtime, x, weights[:2], 21, Epilogue.SWIGLU)
     np.testing.assert_allclose(gated, up * gate * (1 + np.tanh(gate / 2)) / 2, rtol=1e-5, atol=1e-6)
+
+
+@needs_llama_cpp
+def test_a_model_in_the_codebook_types_agrees_with_llama_cpp(tmp_path):
+    made = tiny.model(hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=2)
+    path = save_gguf(tmp_path / "m.gguf", made, types=CODEBOOK_TYPES)
+    target, text = tiny.native(path), tiny.tokens(20)
+    ours, theirs = tiny.feed(target, target.new_cache(0), text)[0], llama_cpp_logits(path, text)
+    assert np.std(ours - theirs) < 0.05 * np.std(theirs)  # Each rounds activations its own way.

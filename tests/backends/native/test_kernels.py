@@ -89,7 +89,7 @@ ROWS = np.zeros((KERNELS.panel, 18), np.uint8)
         lambda p: p.linear(zeros(2, 4), [matrix(2, 4), matrix(3, 4)], zeros(2, 3), Epilogue.GEGLU),
         lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 64, PANEL),
         lambda p: PackedMatrix(KERNELS, "Q4_0", 99, 32, PANEL),
-        lambda p: PackedMatrix(KERNELS, "IQ1_S", 1, 32, PANEL),
+        lambda p: PackedMatrix(KERNELS, "TQ1_0", 1, 32, PANEL),
         lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 32, PANEL, zeros(1)),
         lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 32, PANEL).pack(1, ROWS, zeros(32)),
         lambda p: PackedMatrix(KERNELS, "Q4_0", 1, 32, PANEL).pack(0, ROWS[1:], zeros(32)),
