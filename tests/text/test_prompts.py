@@ -273,7 +273,7 @@ def test_unusable_rows_are_counted_or_refused(tmp_path, caplog):
         ("a.jsonl", b"[" * 10**5, "nested too deeply"),
         ("a.jsonl", b"", "no prompts"),
         ("a.json", b'[\n"one",\n"two" "three"]', "line 3: not JSON"),
-        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\0", "not text"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\0", "is an image"),
         ("a.txt", b"Why is it?\0\n", "not text"),
         ("a.csv", b"prompt,prompt\na,b\n", "two fields are named prompt"),
         ("a.jsonl", b'{"prompt": "a", "Prompt": "b"}', "two fields are named prompt"),

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from blockdraft.cli.terminal import note
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.encodings import decode
+from blockdraft.text.encodings import decode, refuse_binary
 
 STDIN = "-"
 _SECONDS_BEFORE_NOTICE = 2
@@ -35,6 +35,7 @@ def read_document(name: str) -> str:
 
 def _read(file: BinaryIO, name: str) -> str:
     if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+        refuse_binary(data, name)
         raise BlockdraftError(f"{name} is over {_MOST_BYTES >> 20} MB; give a part of it")
     return decode(data, name)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from blockdraft.errors import BlockdraftError
+from blockdraft.formats.binary import kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +44,15 @@ def decode(data: bytes, name: object) -> str:
     return data.decode(_encoding(data, name))
 
 
+def refuse_binary(start: bytes, name: object) -> None:
+    if kind := kind_of(start):
+        raise BlockdraftError(f"{name} is {kind.name}; {kind.to_text}")
+
+
 def _encoding(data: bytes, name: object) -> str:
     from charset_normalizer import from_bytes
 
+    refuse_binary(data, name)
     # chunk_size=0 turns off the scoring, which misreads "£5": the first valid encoding wins.
     allowed = _UNMARKED.get(data.find(0, 0, 2), _ENCODINGS)
     best = from_bytes(
