@@ -4,7 +4,7 @@ import pytest
 from ggufs import save_gguf
 
 from blockdraft import BlockdraftError
-from blockdraft.formats.gguf.choice import MODELS, choose_gguf
+from blockdraft.formats.gguf.choice import MODELS, choose_gguf, drafters_in
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,18 @@ def test_a_type_must_single_out_a_repositorys_model():
         choose_gguf(files, "", "o/r", MODELS)
     assert choose_gguf(files, files[1], "o/r", MODELS) == files[1]
     assert choose_gguf(files[1:], "", "o/r", MODELS) == files[1]
+
+
+@pytest.mark.parametrize(
+    "companion",
+    ["MTP/m-Q4_K_M", "MTP/mtp-m-Q4_K_M", "mtp-m-Q4_K_M", "mtp_m.Q4_K_M", "mmproj/m-Q4_K_M"],
+)
+@pytest.mark.parametrize("wanted", [MODELS, drafters_in("o/m-DFlash")])
+def test_a_head_or_a_projector_is_never_taken(companion, wanted):
+    files = [f"{companion}.gguf", "m-MTP-UD-Q4_K_M.gguf"]
+    assert choose_gguf(files, "", "o/r", wanted) == files[1]
+    with pytest.raises(BlockdraftError, match=r"has no .* in GGUF"):
+        choose_gguf(files[:1], "Q4_K_M", "o/r", wanted)
 
 
 def test_the_chosen_file_is_named(cli, reference, tmp_path):

@@ -3,15 +3,20 @@
 import hashlib
 import logging
 import os
+import re
+from functools import partial
 from pathlib import Path
 
+from blockdraft.errors import BlockdraftError
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.gguf.reader import GgufFile, is_gguf, part_names
 from blockdraft.formats.hub import locate
-from blockdraft.formats.safetensors import weight_files
+from blockdraft.formats.safetensors import Tensors, weight_files
+from blockdraft.formats.unfinished import refuse_unfinished
 from blockdraft.models.checkpoint import TargetCheckpoint
 from blockdraft.models.generation import sampling_defaults
 from blockdraft.models.sources.folder import base_folder
+from blockdraft.models.sources.gguf import read_gguf
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -23,27 +28,32 @@ _DECISIVE_FILES = (
     *(*_TOKENIZER_FILES, "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *("special_tokens_map.json", "chat_template.j*", "additional_chat_templates/*.jinja"),
 )
+_ENCODER = re.compile(r"bert|mpnet|t5encoder|embed(ding)?$")  # As part of an architecture's name.
 
 
 class Source:
     """A GGUF file or a folder."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name, self.path = os.fspath(name), locate(name, _TOKENIZER_FILES)
+    def __init__(self, name: str | os.PathLike[str], *, needs_tokenizer: bool = True) -> None:
+        self.name, self.path = os.fspath(name), _locate(name, needs_tokenizer)
         self.gguf = GgufFile(self.path) if is_gguf(self.path) else None
         self._base = self.path if self.gguf else base_folder(self.path)
-        if not self.gguf:
-            Fields.read(self._base / "config.json")  # Its absence best shows a wrong folder.
-        elif not self.name.endswith(self.path.name):
-            logger.info("using %s from %s", self.path.name, self.name)
+        _refuse_embedder(name, self.gguf or self._base)
+        if self.gguf:
+            refuse_unfinished(self.gguf.extents)
+            if not self.name.endswith(self.path.name):
+                logger.info("using %s from %s", self.path.name, self.name)
+        else:
+            for file in filter(Path.is_file, weight_files(self._base)):  # Loading names the rest.
+                refuse_unfinished(Tensors(file).extents)
 
     def checkpoint(self) -> TargetCheckpoint:
         return TargetCheckpoint(self.name, self.gguf or self.path)
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self, template: str | None = None) -> Tokenizer:
         if self.gguf:
-            return Tokenizer.from_gguf(self.gguf)
-        return Tokenizer.load(self._first_with(*_TOKENIZER_FILES))
+            return Tokenizer.from_gguf(self.gguf, template)
+        return Tokenizer.load(self._first_with(*_TOKENIZER_FILES), template)
 
     def sampling_defaults(self) -> dict[str, float]:
         return sampling_defaults(self.gguf or self._first_with("generation_config.json"))
@@ -53,9 +63,41 @@ class Source:
         return self.path if any((self.path / name).exists() for name in names) else self._base
 
 
+def _locate(name: str | os.PathLike[str], needs_tokenizer: bool = True) -> Path:
+    return locate(name, _TOKENIZER_FILES, vet=partial(_vet, name, needs_tokenizer))
+
+
+def _vet(name: object, needs_tokenizer: bool, remote: Path | GgufFile) -> None:
+    """Refuse, before its weights are downloaded, a model that would be refused after."""
+    if isinstance(remote, GgufFile):
+        _refuse_embedder(name, remote)
+        read_gguf(remote)
+        if needs_tokenizer:
+            Tokenizer.from_gguf(remote)
+    elif (remote / "config.json").exists():  # An adapter has none.
+        _refuse_embedder(name, remote)
+
+
+def _refuse_embedder(name: object, model: Path | GgufFile) -> None:
+    """Some have a language model's layers, and would run and write nonsense."""
+    if isinstance(model, GgufFile):
+        kind = str(model.metadata.get("general.architecture"))
+        pools = bool(model.metadata.get(f"{kind}.pooling_type"))
+    else:
+        config = Fields.read(model / "config.json").values  # Its absence best shows a wrong folder.
+        kind = "" if config.get("is_decoder") else str(config.get("model_type"))
+        modules = model / "modules.json"  # Of sentence-transformers.
+        pools = modules.is_file() and b"Pooling" in modules.read_bytes()
+    if pools or _ENCODER.search(kind):
+        raise BlockdraftError(
+            f"{name} is an embedding model or a reranker, which cannot write text; "
+            "give a chat model, whose name often has Instruct in it"
+        )
+
+
 def model_digest(name: str) -> str:
     """Of all that a model's files hold, whatever it is called and wherever it lies."""
-    if is_gguf(path := locate(name, _TOKENIZER_FILES)):
+    if is_gguf(path := _locate(name)):
         files = [*map(path.with_name, part_names(path.name))]
     else:
         folders = dict.fromkeys([path, base := base_folder(path)])

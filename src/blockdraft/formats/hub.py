@@ -1,29 +1,42 @@
 """Turning a hub id or a path into a checkpoint on this machine: a folder, or a GGUF file."""
 
+import contextlib
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, as_completed
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from blockdraft.errors import BlockdraftError, Unavailable, first_line
-from blockdraft.formats.gguf.choice import DEFAULT_TYPES, MODELS, Wanted, choose_gguf, matching_gguf
-from blockdraft.formats.gguf.reader import is_gguf, part_names
+from blockdraft.formats.binary import kind_of
+from blockdraft.formats.gguf.choice import DEFAULT_TYPES, MODELS, Wanted, choose_gguf
+from blockdraft.formats.gguf.reader import GgufFile, is_gguf, part_names
+from blockdraft.formats.gguf.remote import RemoteGguf
+from blockdraft.formats.hub_cache import ADAPTER_WEIGHTS, cached_folder, cached_gguf, snapshots
 from blockdraft.formats.safetensors import WEIGHTS, weight_files
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+# Raises if a model is not worth its download. A folder has all its files but the weights.
+Vet = Callable[[Path | GgufFile], object]
+
 # Data only: no pickles and no code.
 _SMALL_FILES = ("chat_template.jinja", "merges.txt", "tokenizer.model")
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHT_SUFFIXES = (".gguf", ".safetensors")
+_DOWNLOADS_AT_ONCE = 4
+_TIMEOUT_SECONDS = 30
 
 
 def locate(
-    name: str | os.PathLike[str], needs: Sequence[str] = (), wanted: Wanted = MODELS
+    name: str | os.PathLike[str],
+    needs: Sequence[str] = (),
+    wanted: Wanted = MODELS,
+    vet: Vet | None = None,
 ) -> Path:
     """Find a checkpoint, going to the network only if the cache lacks weights or `needs`.
 
@@ -34,22 +47,23 @@ def locate(
         return _within(path, wanted)
     if is_gguf(path):
         return path
-    is_hub_id = isinstance(name, str) and not name.startswith((".", "/", "~"))
+    if path.is_file():
+        raise _not_a_checkpoint(path)
     repo, _, tag = str(name).partition(":")
-    if not is_hub_id or path.exists() or repo.lower().endswith(".gguf"):
+    if not (isinstance(name, str) and _is_hub_id(repo)):
+        state = "is not a folder or a file" if str(name) and path.exists() else "does not exist"
         raise BlockdraftError(
-            f"{name} is not a folder or a GGUF file; give a checkpoint's path or its hub id"
+            f"{str(name)!r} {state}; give a model's path, or its hub id as owner/name"
         )
-    snapshot = _snapshot(repo)
-    if snapshot and not tag and _is_whole(snapshot, needs):
-        return snapshot
-    if snapshot and (file := _cached_gguf(snapshot, tag or DEFAULT_TYPES[0], wanted)):
+    if not tag and (folder := cached_folder(repo, needs)):
+        return folder
+    if file := cached_gguf(repo, tag or DEFAULT_TYPES[0], wanted):
         return file
     try:
-        return download(repo, tag, wanted, announce=True)
+        return download(repo, tag, wanted, vet, announce=True)
     except BlockdraftError:
         # Only the hub can tell whether it has a more usual type than the cached one.
-        if snapshot and not tag and (file := _cached_gguf(snapshot, "", wanted)):
+        if not tag and (file := cached_gguf(repo, "", wanted)):
             return file
         raise
 
@@ -62,34 +76,26 @@ def _within(folder: Path, wanted: Wanted) -> Path:
     return folder / choose_gguf(files, "", folder, wanted)
 
 
-def _snapshot(repo: str) -> Path | None:
-    """The folder in the hub's cache that holds what was last downloaded from a repository."""
-    from huggingface_hub import constants
+def _not_a_checkpoint(file: Path) -> BlockdraftError:
+    if file.suffix in (".safetensors", ".json") and file.with_name("config.json").exists():
+        return BlockdraftError(f"{file} is only a part of a model; give its folder")
+    with file.open("rb") as stream:
+        kind = kind_of(stream.read(1 << 16))
+    return BlockdraftError(
+        f"{file} is {f'{kind.name}, ' if kind else ''}not a folder or a GGUF file; "
+        "give a model's path or its hub id"
+    )
+
+
+def _is_hub_id(repo: str) -> bool:
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
         validate_repo_id(repo)
-    except HFValidationError as error:
-        raise BlockdraftError(
-            f"{repo!r} is neither a folder nor a hub id; give a path, or owner/name"
-        ) from error
-    home = Path(constants.HF_HUB_CACHE) / "--".join(["models", *repo.split("/")])
-    main = home / "refs" / "main"
-    return home / "snapshots" / main.read_text().strip() if main.is_file() else None
-
-
-def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
-    if (folder / _ADAPTER_WEIGHTS).exists() and not (folder / "config.json").exists():
-        return True  # An adapter alone. Weights come last, and its base has the rest.
-    names = ["config.json", *needs, *[_ADAPTER_WEIGHTS] * (folder / _ADAPTER_CONFIG).exists()]
-    return all(file.exists() for file in [*map(folder.joinpath, names), *weight_files(folder)])
-
-
-def _cached_gguf(folder: Path, tag: str, wanted: Wanted) -> Path | None:
-    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
-    name = matching_gguf(files, tag, wanted)
-    return folder / name if name and set(part_names(name)) <= set(files) else None
+    except HFValidationError:
+        return False
+    return not repo.lower().endswith(_WEIGHT_SUFFIXES)
 
 
 def download_size(repo: str, deadline: float) -> int | None:
@@ -97,53 +103,110 @@ def download_size(repo: str, deadline: float) -> int | None:
 
     It gives up at `deadline`, on the monotonic clock, even if a name server hangs.
     """
-    if (snapshot := _snapshot(repo)) and _is_whole(snapshot, ()):
+    if cached_folder(repo):
         return None
     from huggingface_hub import HfApi
 
-    answer = Future[Any]()
-
-    def ask() -> None:
-        try:
-            answer.set_result(HfApi().model_info(repo, timeout=30, files_metadata=True).siblings)
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, daemon=True).start()
+    info = _begin(lambda: HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS, files_metadata=True))
     with _reaching(repo):
-        files = answer.result(deadline - time.monotonic()) or ()
+        files = info.result(deadline - time.monotonic()).siblings or ()
     return sum(x.size or 0 for x in files if x.rfilename.endswith(".safetensors"))
 
 
-def download(repo: str, tag: str = "", wanted: Wanted = MODELS, *, announce: bool = False) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download
+def download(
+    repo: str,
+    tag: str = "",
+    wanted: Wanted = MODELS,
+    vet: Vet | None = None,
+    *,
+    announce: bool = False,
+) -> Path:
+    from huggingface_hub import HfApi
 
     with _reaching(repo):
-        HfApi().model_info(repo, timeout=30)  # Fails at once where a download would retry.
+        HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS)  # Fails where a download would retry.
         files = HfApi().list_repo_files(repo)  # On a mirror, the info may name files that it lacks.
-
-    def fetch(names: Sequence[str]) -> Path:
-        # `snapshot_download` would list the files again, by commit, which some mirrors cannot do.
-        with _reaching(repo):
-            for name in filter(files.__contains__, names):
-                hf_hub_download(repo, name)
-        if not (folder := _snapshot(repo)):
-            raise BlockdraftError(f"{repo} has no config.json or GGUF file; name another model")
-        return folder
 
     suffixes = {Path(name).suffix for name in files}
     if tag or (".gguf" in suffixes and ".safetensors" not in suffixes):
-        name = choose_gguf(files, tag, repo, wanted)
-        logger.info("downloading %s from %s", name, repo)
-        return fetch(part_names(name)) / name
+        parts = part_names(choose_gguf(files, tag, repo, wanted))
+        if missing := [part for part in parts if part not in files]:
+            raise BlockdraftError(f"{repo} lacks the part {missing[0]}; name another :TYPE")
+        if vet:
+            with contextlib.suppress(_NoRanges):
+                vet(RemoteGguf(Path(repo, parts[0]), partial(_read_range, repo)))
+        logger.info("downloading %s from %s", parts[0], repo)
+        return _fetch(repo, parts) / parts[0]
 
     if announce:
         logger.info("downloading %s", repo)
-    folder = fetch([name for name in files if _is_small(name)])
+    folder = _fetch(repo, [name for name in files if _is_small(name)])
+    if vet:
+        vet(folder)
     # Weights come last, so that a snapshot which has them is whole.
     shards = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
     weights = [WEIGHTS] if WEIGHTS in files else [x for x in shards if x.endswith(".safetensors")]
-    return fetch([*weights, _ADAPTER_WEIGHTS])
+    return _fetch(repo, [name for name in (*weights, ADAPTER_WEIGHTS) if name in files])
+
+
+def _fetch(repo: str, names: list[str]) -> Path:
+    """`snapshot_download` would list the files again, by commit, which some mirrors cannot do."""
+    from huggingface_hub import hf_hub_download
+
+    waiting = iter(queue := [*names])
+
+    def work() -> None:
+        for name in waiting:
+            hf_hub_download(repo, name)
+
+    try:
+        with _reaching(repo):
+            for worker in as_completed([_begin(work) for _ in names[:_DOWNLOADS_AT_ONCE]]):
+                worker.result()
+    finally:
+        queue.clear()  # After a failure or Ctrl-C, no other download starts.
+    if not (folders := snapshots(repo)):
+        raise BlockdraftError(f"{repo} has no config.json or GGUF file; name another model")
+    return folders[0]
+
+
+def _begin(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread, since an executor's would keep the process from ending."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class _NoRanges(Exception):
+    """A part of a file cannot be had. The download may yet work, or else says why it does not."""
+
+
+def _read_range(repo: str, path: Path, start: int, end: int) -> tuple[bytes, int]:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    url = hf_hub_url(repo, path.relative_to(repo).as_posix())
+    headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    try:
+        with get_session().stream(
+            "GET",
+            url,
+            headers=build_hf_headers() | headers,
+            follow_redirects=True,
+            timeout=_TIMEOUT_SECONDS,
+        ) as response:
+            # Without this header, the body is an error or the whole file, and is not read.
+            size = int(response.raise_for_status().headers["Content-Range"].rpartition("/")[2])
+            return response.read(), size
+    except Exception as error:
+        raise _NoRanges from error
 
 
 def _is_small(name: str) -> bool:
@@ -152,7 +215,7 @@ def _is_small(name: str) -> bool:
     return name.endswith(".json") or name in _SMALL_FILES
 
 
-@contextmanager
+@contextlib.contextmanager
 def _reaching(repo: str) -> Iterator[None]:
     from huggingface_hub.errors import HfHubHTTPError
 

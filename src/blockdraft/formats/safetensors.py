@@ -12,6 +12,7 @@ from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from blockdraft.arrays import BFLOAT16, Array
 from blockdraft.errors import BlockdraftError
 from blockdraft.files import read_json, replacing
+from blockdraft.formats.unfinished import Extent
 from blockdraft.formats.weights import FLOAT_FORMATS, Checkpoint, Shapes, Weight
 
 WEIGHTS = "model.safetensors"
@@ -95,6 +96,11 @@ class Tensors(Checkpoint):
     @property
     def nbytes(self) -> int:
         return sum(entry.end - entry.offset for entry in self._entries.values())
+
+    @property
+    def extents(self) -> list[Extent]:
+        entries = self._entries.items()
+        return [Extent(x.path, x.offset, x.end, len(self.shapes[k]) > 1) for k, x in entries]
 
     def __getitem__(self, name: str) -> Array:
         """A read-only view of the file, whose pages are released with it."""

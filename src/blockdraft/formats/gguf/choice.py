@@ -9,8 +9,10 @@ from blockdraft.errors import BlockdraftError, Unavailable
 from blockdraft.formats.gguf.reader import part_names
 
 DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
-# Files that go with a model: projectors for images, importance matrices, and drafters.
-_COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.I)
+# Files that go with a model: projectors for images, importance matrices, and heads that predict
+# further tokens. A model that includes such a head has "MTP" later in its name.
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(imatrix[^/]*$|(mtp|eagle3)[-_./])", re.I)
+_NAMED_AS_DRAFTER = re.compile(r"(^|/)(dflash|dspark)[-/]", re.I)
 _DRAFTER = re.compile("dflash|dspark|draft", re.I)
 _TYPE = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f16|f32|mxfp4\w*)(?=[.-])", re.I)
 # All that differs between the names of one model's files.
@@ -21,10 +23,10 @@ _VARIANT = re.compile(
 
 class Wanted(NamedTuple):
     noun: str
-    is_named: Callable[[str], object]  # Whether a file's name suits one.
+    is_named: Callable[[str], object]  # Whether a file's path suits one.
 
 
-MODELS = Wanted("model", lambda name: not _COMPANION.search(name))
+MODELS = Wanted("model", lambda name: not _NAMED_AS_DRAFTER.search(name))
 
 
 def drafters_in(place: str) -> Wanted:
@@ -73,5 +75,7 @@ def _require_one_model(files: Sequence[str], subject: str, wanted: Wanted) -> No
 def _named(files: Sequence[str], wanted: Wanted) -> list[str]:
     """One name for each model: that of its first part."""
     names = [name for name in files if name.lower().endswith(".gguf")]
-    named = sorted({part_names(x)[0] for x in names if wanted.is_named(PurePosixPath(x).name)})
+    named = sorted(
+        {part_names(x)[0] for x in names if wanted.is_named(x) and not _COMPANION.search(x)}
+    )
     return [name for name in named if not _DRAFTER.search(name)] or named

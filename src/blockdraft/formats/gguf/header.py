@@ -63,7 +63,7 @@ _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 
 # The largest vocabularies in use need 16 MB and 1.3 million values.
-_MOST_BYTES = 128 << 20
+MOST_BYTES = 128 << 20
 _MOST_VALUES = 4 << 20
 _MOST_ENTRIES = 1 << 16
 
@@ -87,6 +87,10 @@ class Header(NamedTuple):
     tensors: dict[str, Placed]
 
 
+class HeaderCutShort(BlockdraftError):
+    """The header runs past the bytes at hand."""
+
+
 def damaged(path: Path, cause: str) -> BlockdraftError:
     return BlockdraftError(f"{path} is truncated or damaged ({cause}); download or copy it again")
 
@@ -94,20 +98,25 @@ def damaged(path: Path, cause: str) -> BlockdraftError:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            if file.read(len(MAGIC)) != MAGIC:
-                raise BlockdraftError(
-                    f"{path} is not a GGUF file (it does not begin with 'GGUF'); "
-                    "download it again, or give another file"
-                )
-            size = path.stat().st_size
-            with mmap.mmap(file.fileno(), min(size, _MOST_BYTES), access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header(size)
+            if not (size := path.stat().st_size):  # It could not be mapped.
+                return parse_header(path, b"", size)
+            with mmap.mmap(file.fileno(), min(size, MOST_BYTES), access=mmap.ACCESS_READ) as data:
+                return parse_header(path, data, size)
     except OSError as error:
         raise BlockdraftError(f"cannot read {path} ({error.strerror}); check the path") from error
 
 
+def parse_header(path: Path, start: bytes | mmap.mmap, file_size: int) -> Header:
+    if start[: len(MAGIC)] != MAGIC:
+        raise BlockdraftError(
+            f"{path} is not a GGUF file (it does not begin with 'GGUF'); "
+            "download it again, or give another file"
+        )
+    return _Parser(path, start).header(file_size)
+
+
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: bytes | mmap.mmap) -> None:
         self._path, self._data = path, data
         self._position = len(MAGIC)
         self._values_left = _MOST_VALUES
@@ -177,7 +186,7 @@ class _Parser:
         for _ in range(count):
             start = end + 8
             if start > size or (end := start + length_at(data, end)[0]) > size:
-                self._fail("its header has no end")
+                raise HeaderCutShort(damaged(self._path, "its header has no end"))
             strings.append(data[start:end].decode("utf-8", "replace"))
         self._position = end
         return strings
@@ -191,7 +200,7 @@ class _Parser:
     def _take(self, size: int) -> bytes:
         start, self._position = self._position, self._position + size
         if self._position > len(self._data):
-            self._fail("its header has no end")
+            raise HeaderCutShort(damaged(self._path, "its header has no end"))
         return self._data[start : self._position]
 
     def _unique(self, entries: list[tuple[str, Any]]) -> dict[str, Any]:

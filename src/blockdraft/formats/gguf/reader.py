@@ -11,7 +11,9 @@ import numpy as np
 
 from blockdraft.arrays import Array
 from blockdraft.errors import BlockdraftError
-from blockdraft.formats.gguf.header import MAGIC, Placed, damaged, read_header
+from blockdraft.formats.gguf.header import MAGIC, Header, Placed, damaged, read_header
+from blockdraft.formats.gguf.ollama import translated
+from blockdraft.formats.unfinished import Extent
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
 
@@ -43,7 +45,7 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         self.source = path
-        given = read_header(path)
+        given = self._header(path)
         count = given.metadata.get("split.count") or 1  # A merged file has 0.
         self.files = [path] if count == 1 else [*map(path.with_name, part_names(path.name))]
         if len(self.files) != count:
@@ -54,15 +56,17 @@ class GgufFile:
         self.metadata: dict[str, Any] = {}
         self._tensors: dict[str, Placed] = {}
         for number, part in enumerate(self.files):
-            if not part.is_file():
-                raise BlockdraftError(f"{part} is missing; put all {count} parts in one folder")
-            metadata, tensors = given if part == path else read_header(part)
+            metadata, tensors = given if part == path else self._header(part)
             if metadata.get("split.no", 0) != number or self._tensors.keys() & tensors:
                 raise damaged(part, f"it is not part {number + 1} of this model")
             self.metadata = self.metadata or metadata  # Only the first part describes the model.
             self._tensors |= tensors
         if count > 1 and self.metadata.get("split.tensors.count") != len(self._tensors):
             raise damaged(path, "its parts do not come from the same model")
+        self.extents = [
+            Extent(x.path, x.offset, x.end, len(x.shape) > 1) for x in self._tensors.values()
+        ]
+        self.metadata, self._tensors = translated(self.metadata, self._tensors)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self.types = {name: tensor.type for name, tensor in self._tensors.items()}
 
@@ -70,3 +74,10 @@ class GgufFile:
         """A tensor's bytes, row by row: a read-only view, whose pages are released with it."""
         path, offset, _, shape, row_bytes = self._tensors[name]
         return np.asarray(np.memmap(path, np.uint8, "r", offset, (*shape[:-1], row_bytes)))
+
+    def _header(self, part: Path) -> Header:
+        if part != self.source and not part.is_file():
+            raise BlockdraftError(
+                f"{part} is missing; put all {len(self.files)} parts in one folder"
+            )
+        return read_header(part)
