@@ -61,6 +61,7 @@ FILES = [
     ("a.jsonl", f"```json\n{lines(TEXTS)}\n```\n"),
     ("a.csv", '# By: Ann\n# In: May\nprompt\nCafé, s\'il vous plaît\nprompt\n"Say ""hi""; twice"'),
     ("a.tsv", "Values\t\nNumber of row\ttext\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
+    ("a.tsv", "My list\n2024\tprompt\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
     ("a.tsv", "id\ttext\n" + "".join(f"0\t{text}\n" for text in TEXTS)),
 ]
 

@@ -105,7 +105,7 @@ def _naming(line: _Line) -> str | None:
 def _follows_titles(lines: list[_Line], place: int, delimiter: str) -> bool:
     titles, header, below = lines[:place], lines[place], lines[place + 1 : place + 2]
     names, width = header.names(delimiter), len(header.cells(delimiter))
-    if not all(map(_HEADING.fullmatch, names)):
+    if "prompt" not in names and not all(map(_HEADING.fullmatch, names)):
         return False
     if header.number > titles[-1].number + 1 and all(x.number == header.number + 1 for x in below):
         return True  # A blank line sets them apart.
