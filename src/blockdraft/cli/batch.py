@@ -101,18 +101,15 @@ def print_answers(rows: Rows, llm: LLM, options: Options, as_json: bool) -> None
 
 def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Results) -> None:
     """Rows that `results` has are skipped. Those that fail stay out, to be tried next time."""
-    named = {
-        "model": source.model,
-        "quantize": source.quantize,
-        **options,
-    }  # As older files have it.
+    # Older files know their model only by its name.
+    named = {"model": source.model, "quantize": source.quantize, **options}
     limited = named | {"model": model_digest(source.model)}
     unlimited = limited | {"max_tokens": None}  # An answer that ended is the same under any limit.
     done = results.requests
     matching = {
         row.number
         for row in (rows if done else ())
-        if done.get(row.number) in map(row.digest, (unlimited, limited, named))
+        if done.get(row.number, "") in map(row.digest, (unlimited, limited, named))
     }
     if others := done.keys() - matching:
         raise BlockdraftError(
@@ -130,9 +127,8 @@ def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Resu
         for row, result in _answered((x for x in rows if x.number not in done), llm, options):
             if isinstance(result, Completion):
                 cut += (is_cut := result.finish_reason == "length")
-                results.add(
-                    row.record(result, request=row.digest(limited if is_cut else unlimited))
-                )
+                request = row.digest(limited if is_cut else unlimited)
+                results.add(row.record(result, request=request))
             elif (failed := failed + 1) <= _NAMED_FAILURES:
                 note(f"row {row.number}: {result}")
             advance(1)
