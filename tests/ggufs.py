@@ -114,15 +114,18 @@ def save_gguf(path, made, architecture="llama", *, types=(), settings=(), metada
     matrices = [name for name, array in stored.items() if array.ndim == 2]
     for seed, (name, kind) in enumerate(zip(matrices, itertools.cycle(types))):
         stored[name] = random_matrix(kind, stored[name].shape, seed)
+    return write_gguf(path, architecture, values, stored | dict(tensors))
 
-    writer = gguf.GGUFWriter(path, values.pop("general.architecture", architecture))
+
+def write_gguf(path, architecture, values, tensors):
+    writer = gguf.GGUFWriter(path, values.get("general.architecture", architecture))
     for key, value in values.items():
-        if value is not None:
+        if value is not None and key != "general.architecture":
             kind = gguf.GGUFValueType.get_type(value)
             if type(value) is int and value >= 0:  # llama.cpp takes no signed size.
                 kind = gguf.GGUFValueType["UINT64" if value >= 2**31 else "UINT32"]
             writer.add_key_value(key, value, kind)
-    for name, tensor in (stored | dict(tensors)).items():
+    for name, tensor in tensors.items():
         if tensor is not None:
             kind, data = tensor if isinstance(tensor, tuple) else (None, tensor)
             writer.add_tensor(name, data, raw_dtype=kind)

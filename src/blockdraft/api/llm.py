@@ -30,6 +30,7 @@ class LLM:
     Args:
         model: A GGUF file, a folder, a hub id, or a transformers model that is already loaded.
         tokenizer: A transformers tokenizer. A loaded model needs one.
+        chat_template: A Jinja template to use in place of the model's: a file, or its text.
         drafter: Where draft tokens come from: "auto" finds the model's drafter, "lookup" only
             copies from earlier text, and "none" is plain decoding. Or a drafter's path or hub id.
         backend: "auto", "native" (blockdraft's CPU kernels) or "torch".
@@ -48,6 +49,7 @@ class LLM:
         drafter: Name = "auto",
         *,
         tokenizer: Any = None,
+        chat_template: Name | None = None,
         backend: str = "auto",
         device: str | None = None,
         threads: int | None = None,
@@ -60,7 +62,7 @@ class LLM:
         if not isinstance(prefix_cache_mb, int) or prefix_cache_mb < 0:
             raise BlockdraftError(f"prefix_cache_mb is {prefix_cache_mb!r}; give a whole number")
         placement = Placement(backend, device, threads, compile, quantize)
-        self._model = Model.load(model, placement, tokenizer)
+        self._model = Model.load(model, placement, tokenizer, chat_template)
         proposer = self._model.proposer(drafter, lookup=lookup, paper=paper)
         self._scheduler = Scheduler(Generator(self._model, proposer, prefix_cache_mb << 20))
 

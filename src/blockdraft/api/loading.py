@@ -22,6 +22,7 @@ from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.errors import BlockdraftError, Unsupported, require_extra
 from blockdraft.models.checkpoint import TargetCheckpoint
 from blockdraft.system import available_memory, has_gpu_driver
+from blockdraft.text.templates.given import given_template
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -72,19 +73,32 @@ class Model:
     target: LoadedTarget
     tokenizer: Tokenizer
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # From the model's files.
+    replaces_template: bool = False  # Whether the chat template is one that the user gave.
 
     @classmethod
-    def load(cls, model: Any, placement: Placement, tokenizer: Any = None) -> "Model":
+    def load(
+        cls,
+        model: Any,
+        placement: Placement,
+        tokenizer: Any = None,
+        chat_template: Name | None = None,
+    ) -> "Model":
         """`model` is a hub id, a path or a transformers model; `tokenizer` is transformers'."""
+        template = given_template(chat_template)
         if not isinstance(model, str | os.PathLike):
-            return cls(_adopt(model, placement, tokenizer), Tokenizer.adopt(tokenizer))
-        source = Source(model)
+            target = _adopt(model, placement, tokenizer)
+            return cls(target, Tokenizer.adopt(tokenizer, template), {}, bool(template))
+        source = Source(model, needs_tokenizer=tokenizer is None)
         runner = _choose_runner(source, placement)
-        text = source.tokenizer() if tokenizer is None else Tokenizer.adopt(tokenizer)
+        text = (
+            source.tokenizer(template)
+            if tokenizer is None
+            else Tokenizer.adopt(tokenizer, template)
+        )
         target = runner()
-        if not text.template_source:
+        if not (text.template_source or text.lacks_template):
             logger.info("the model has no chat template, so it continues a prompt as plain text")
-        return cls(target, text, source.sampling_defaults())
+        return cls(target, text, source.sampling_defaults(), bool(template))
 
     @property
     def eos_tokens(self) -> frozenset[int]:

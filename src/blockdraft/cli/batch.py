@@ -6,6 +6,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import tee
 from typing import IO, Any, NamedTuple
 
@@ -19,6 +20,7 @@ from blockdraft.cli.terminal import counting, fields_of, note, speed_line, write
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.messages import Conversation
 from blockdraft.text.prompts.reader import read_rows
+from blockdraft.text.templates.given import given_template
 
 _CHECKED_ROWS = 100
 _NAMED_FAILURES = 10
@@ -101,8 +103,9 @@ def print_answers(rows: Rows, llm: LLM, options: Options, as_json: bool) -> None
 
 def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Results) -> None:
     """Rows that `results` has are skipped. Those that fail stay out, to be tried next time."""
-    # Older files know their model only by its name.
-    named = {"model": source.model, "quantize": source.quantize, **options}
+    source = replace(source, chat_template=given_template(source.chat_template))  # May be a pipe.
+    settings = {"quantize": source.quantize, "chat_template": source.chat_template, **options}
+    named = settings | {"model": source.model}  # Older files know their model only by its name.
     limited = named | {"model": model_digest(source.model)}
     unlimited = limited | {"max_tokens": None}  # An answer that ended is the same under any limit.
     done = results.requests

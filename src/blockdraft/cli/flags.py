@@ -22,6 +22,9 @@ PromptFiles = Annotated[
     Option("--prompts", metavar="FILE", help="A file of prompts; may be given several times."),
 ]
 JsonFlag = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+TemplateFlag = Annotated[
+    str | None, Option(metavar="FILE", help="A Jinja chat template to use in place of the model's.")
+]
 SystemFlag = Annotated[str | None, Option(help="A system prompt.")]
 ThinkingFlag = Annotated[
     bool | None, Option(help="Turn a model's reasoning on or off; by default its template decides.")
@@ -61,9 +64,10 @@ class DrafterFlags(PlacementFlags):
             "drafter or of any small model."
         ),
     ] = "auto"
+    chat_template: TemplateFlag = None
 
     def load(self) -> Model:
-        return Model.load(self.model, self.placement)
+        return Model.load(self.model, self.placement, chat_template=self.chat_template)
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class ModelFlags(DrafterFlags):
         return LLM(
             self.model,
             self.drafter,
+            chat_template=self.chat_template,
             lookup=not self.no_lookup,
             paper=self.paper,
             prefix_cache_mb=prefix_cache_mb,

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from blockdraft.api.loading import Model
-from blockdraft.cli.flags import PlacementFlags, PromptFiles, connect, grouped
+from blockdraft.cli.flags import PlacementFlags, PromptFiles, TemplateFlag, connect, grouped
 from blockdraft.cli.terminal import note, progress_bars, write
 from blockdraft.drafters.catalog import bundled_for_shape
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
@@ -26,6 +26,7 @@ def train(
     model: Annotated[str, Argument(help="A GGUF file, a model folder or a Hugging Face id.")],
     out: Annotated[Path, Option(help="The output folder. Pass it to --drafter afterwards.")],
     files: PromptFiles = None,
+    chat_template: TemplateFlag = None,
     minutes: Annotated[
         float, Option(help="Time for the whole run; raise it to extend a finished one.")
     ] = 30,
@@ -82,7 +83,8 @@ def train(
         threads = where.threads or max(1, default_threads() // processes.neighbours)
         on_gpu = processes.device and processes.device.type == "cuda"
         device = str(processes.device) if on_gpu else where.device
-        loaded = Model.load(model, replace(placement, threads=threads, device=device))
+        placement = replace(placement, threads=threads, device=device)
+        loaded = Model.load(model, placement, chat_template=chat_template)
         if refusal := loaded.target.refusal:
             raise BlockdraftError(f"{refusal}, so it cannot use a drafter; choose another model")
         start = _starting_drafter(loaded, init) if init else None
@@ -98,8 +100,9 @@ def train(
                 note("interrupted; the same command continues from the last save")
                 raise
     if processes.leads:
-        command = ["blockdraft", "generate", "--model", model, "--drafter", str(out), "Hello"]
-        write(shlex.join(command) + "\n")
+        command = ["blockdraft", "generate", "--model", model, "--drafter", str(out)]
+        command += ["--chat-template", chat_template] if chat_template else []
+        write(shlex.join([*command, "Hello"]) + "\n")
 
 
 def _starting_drafter(model: Model, name: str) -> DrafterCheckpoint:

@@ -37,7 +37,12 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        name: str = "the model's chat template",
+    ) -> None:
         self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -52,7 +57,7 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except TemplateError as error:
             raise BlockdraftError(
-                f"the model's chat template is broken ({error}); use --raw to skip it"
+                f"{name} is broken ({error}); give a sound one with --chat-template, or use --raw"
             ) from error
 
     def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:

@@ -34,7 +34,8 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, parts: Parts) -> None:
-        self.inner, self._named_tokens, self._templates, self._end_tokens, self._start = parts
+        self.inner, self._named_tokens, self._templates, self._end_tokens, self._start = parts[:5]
+        self.lacks_template = parts.lacks_template
         self.inner.no_truncation()
         self.inner.no_padding()
         texts = [*self._templates.values(), *self._named_tokens.values()]
@@ -144,6 +145,11 @@ class Tokenizer:
             raise ContextLengthError(None, limit)  # A turn's markers take that many tokens.
         if not (raw and isinstance(prompt, str)):
             check_messages(messages)
+        if self.lacks_template and not raw:
+            raise BlockdraftError(
+                "the model's file has no Jinja chat template, and none of blockdraft's fits its "
+                "tokens; give one with --chat-template, or use --raw"
+            )
         template = None if raw else self.tool_template if tools else self.template
         variables = template_variables(
             template, tools, thinking, reasoning_effort, template_arguments
@@ -157,7 +163,10 @@ class Tokenizer:
                 tokens.insert(0, self._start)
             return tokens
         if [message["role"] for message in messages] != ["user"]:
-            raise BlockdraftError("without a chat template, a prompt must be a single text")
+            raise BlockdraftError(
+                "without a chat template, a prompt must be a single text"
+                + ("" if raw else "; give a template with --chat-template")
+            )
         text = messages[0]["content"] or ""
         if suffix:
             text = infill_prompt(self.inner, *self._control.escape([text, suffix]))

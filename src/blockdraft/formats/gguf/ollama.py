@@ -170,7 +170,7 @@ def _mistral3(model: _Model) -> None:
 
 def _delta_net(model: _Model) -> None:
     if isinstance(heads := model.settings.get("attention.head_count_kv"), list):
-        model.settings["attention.head_count_kv"] = [count for count in heads if count]
+        model.settings["attention.head_count_kv"] = max(heads, default=0)
     model.rename(r"\.ssm_dt$", ".ssm_dt.bias")
 
 
@@ -200,8 +200,10 @@ def chat_of(path: Path, metadata: Mapping[str, Any]) -> Chat | None:
 
 
 def _has_turns(go_template: str) -> bool:
-    """A base model's passes the prompt through, and perhaps fills a gap in code."""
-    return bool(re.search(r"\.(Messages|Response|System)\b", go_template))
+    """A base model's adds no text to a prompt, unless it is to fill a gap in code."""
+    if ".Suffix" in go_template:
+        return ".Messages" in go_template or ".Response" in go_template
+    return bool(re.sub(r"\{\{.*?\}\}", "", go_template, flags=re.DOTALL).strip())
 
 
 def _stored_chats(blob: Path) -> Iterator[Chat]:

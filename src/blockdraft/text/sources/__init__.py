@@ -16,6 +16,7 @@ class Parts(NamedTuple):
     templates: Mapping[str, str]  # By name: "default", and perhaps "tool_use".
     end_tokens: frozenset[int] = frozenset()  # Beside "eos_token".
     start_token: int | None = None  # Opens a conversation, whether or not its template writes it.
+    lacks_template: bool = False  # It is a chat model, so a prompt as plain text would be wrong.
 
 
 def sentencepiece_decoder(*, strips_prefix: bool) -> tokenizers.decoders.Decoder:

@@ -10,9 +10,11 @@ from tokenizers.models import BPE
 from blockdraft.errors import BlockdraftError, first_line
 from blockdraft.formats.fields import Fields
 from blockdraft.formats.gguf.header import damaged
+from blockdraft.formats.gguf.ollama import chat_of
 from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.text.sources import SPACE, Parts, sentencepiece_decoder
 from blockdraft.text.sources.splitting import SPLITTINGS
+from blockdraft.text.templates import template_for
 
 _KEY = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # The types of token.
@@ -29,9 +31,7 @@ _TURN_MARKER = re.compile(r"<[|\uff5c].+>|<start_of_turn>")
 
 
 def read_gguf(file: GgufFile, template: str | None = None) -> Parts:
-    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
-    own = {name: file.metadata[key] for name, key in keys.items() if key in file.metadata}
-    templates = {"default": template} if template else own
+    templates, lacks_template = ({"default": template}, False) if template else _templates(file)
     vocabulary = _Vocabulary(file, str(templates.get("default")))
     try:
         inner = vocabulary.build()
@@ -42,7 +42,17 @@ def read_gguf(file: GgufFile, template: str | None = None) -> Parts:
     ids = {name: vocabulary.token_id(role) for role, name in _NAMED.items()}
     named = {name: vocabulary.tokens[token] for name, token in ids.items() if token is not None}
     start = next(iter(inner.encode("").ids), None)  # As in llama.cpp, add_bos_token holds in chat.
-    return Parts(inner, named, templates, vocabulary.end_tokens(), start)
+    return Parts(inner, named, templates, vocabulary.end_tokens(), start, lacks_template)
+
+
+def _templates(file: GgufFile) -> tuple[dict[str, Any], bool]:
+    """The file's own, or one that stands in for Ollama's; and whether none could."""
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    own = {name: file.metadata[key] for name, key in keys.items() if key in file.metadata}
+    if own.get("default", "") != "" or (chat := chat_of(file.source, file.metadata)) is None:
+        return own, False
+    ours = template_for(file.metadata, chat)
+    return ({"default": ours}, False) if ours else (own, True)
 
 
 class _Vocabulary:
