@@ -45,13 +45,14 @@ def test_an_unfinished_download_is_refused(reference, copy, is_gguf, start, end)
         Source(file if is_gguf else copy)
 
 
-def test_the_zeros_of_a_sound_model_are_no_fault(tmp_path):
+@pytest.mark.parametrize("lost_rows", [3.5, 8])
+def test_the_zeros_of_a_sound_model_are_told_from_a_lost_end(tmp_path, lost_rows):
     ones, zeros = np.ones((128, 256), np.float32), np.zeros((128, 256), np.float32)
     padded = np.vstack([ones, zeros[:3]])
     tensors = [padded, ones[0], zeros, ones, zeros[0], ones, padded]
     save_tensors(path := tmp_path / WEIGHTS, {str(i): x for i, x in enumerate(tensors)})
     refuse_unfinished(Tensors(path).extents)
-    np.memmap(path, np.uint8)[-padded.nbytes // 20 :] = 0
+    np.memmap(path, np.uint8)[-int(lost_rows * ones[0].nbytes) :] = 0
     with pytest.raises(BlockdraftError, match="unfinished"):
         refuse_unfinished(Tensors(path).extents)
 

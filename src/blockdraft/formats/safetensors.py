@@ -99,8 +99,7 @@ class Tensors(Checkpoint):
 
     @property
     def extents(self) -> list[Extent]:
-        entries = self._entries.items()
-        return [Extent(x.path, x.offset, x.end, len(self.shapes[k]) > 1) for k, x in entries]
+        return [Extent(x.path, x.offset, x.end, self.shapes[k]) for k, x in self._entries.items()]
 
     def __getitem__(self, name: str) -> Array:
         """A read-only view of the file, whose pages are released with it."""

@@ -63,9 +63,7 @@ class GgufFile:
             self._tensors |= tensors
         if count > 1 and self.metadata.get("split.tensors.count") != len(self._tensors):
             raise damaged(path, "its parts do not come from the same model")
-        self.extents = [
-            Extent(x.path, x.offset, x.end, len(x.shape) > 1) for x in self._tensors.values()
-        ]
+        self.extents = [Extent(x.path, x.offset, x.end, x.shape) for x in self._tensors.values()]
         self.metadata, self._tensors = translated(self.metadata, self._tensors)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self.types = {name: tensor.type for name, tensor in self._tensors.items()}
