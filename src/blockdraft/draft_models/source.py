@@ -20,7 +20,7 @@ from blockdraft.text.tokenizer import Tokenizer
 
 _WINDOW = 768  # Tokens. It keeps the first eighth, and when it is full, drops the next half.
 _LONGEST_BRANCH = 96
-_LONGEST_GAP = 48  # Of the tokens that were written without it, it reads only the last so many.
+_LONGEST_GAP = 32  # Of the tokens that were written without it, it reads only the last so many.
 _ROWS_PER_TOKEN_LEFT = 24  # With more to read before its first guess, it cannot pay.
 _KEPT = 3  # Finished jobs' caches.
 # By whether the choice is greedy, and whether another model has an opinion too.
@@ -29,10 +29,12 @@ _PRIORS = {
     | {"odds": 2.6, "matched_odds": -0.3, "long_odds": -0.7},
     (True, True): {"first": 0, "later": -0.3, "unlisted": 0.9, "seen": 0.2, "matched": -0.6}
     | {"odds": 1.7, "matched_odds": 0.1, "long_odds": -0.4},
-    (False, False): {"first": -1.7, "later": -1.8, "unlisted": -0.3, "seen": 0.7}
-    | {"odds": 0.7, "matched_odds": 0.1, "long_odds": -0.2}
-    | {"noisy_odds": 1.3, "matched_noisy_odds": -0.7, "long_noisy_odds": -0.4},
-    (False, True): {"first": -0.5, "later": -0.5, "odds": 0.6, "noisy_odds": 0.7},
+    (False, False): {"first": -1.6, "later": -1.4, "unlisted": -0.3, "seen": 0.5, "matched": -0.7}
+    | {"odds": 0.7, "matched_odds": 0.4, "long_odds": -0.3}
+    | {"noisy_odds": 1.7, "matched_noisy_odds": -0.6, "long_noisy_odds": -0.7},
+    (False, True): {"first": -0.5, "later": -0.4, "unlisted": 0.5, "seen": 0.1, "matched": -0.6}
+    | {"odds": 0.5, "matched_odds": 0.1, "long_odds": -0.2}
+    | {"noisy_odds": 1.4, "matched_noisy_odds": -0.2, "long_noisy_odds": -0.4},
 }
 
 

@@ -80,7 +80,8 @@ class Translation(Transcript):
         return shares
 
     def learn(self, branch: Gram, results: Sequence[Likely]) -> None:
-        super().learn(branch, results)
+        listed = [{x: p for x, p in likely.items() if p > _UNLISTED} for likely in results]
+        super().learn(branch, listed)
         for end, token in enumerate(branch):
             self.known[branch[:end]].setdefault(token, _UNLISTED)
 

@@ -1,16 +1,25 @@
 """What a model's guesses cost and gain, and so whether to run it."""
 
+from typing import NamedTuple
+
 from blockdraft.engine.propose.budget import Budget
 from blockdraft.engine.propose.cost import CostCurve
 
-_SURPLUS_MEMORY = 0.88
 _GAIN_CREDIT = 1.2  # A model also sharpens the odds of others' guesses, which goes uncounted.
 _LONGEST_REST = 64  # Steps. It is longer where a trial would take more than this share of the time:
 _TRIAL_SHARE = 0.005
 _FIRST_COST = 0.1  # Of a plain pass, at most. A model's first work includes a prompt.
 _USUAL_ROWS = 16  # For each job. A longer study is catching up, which later steps will not have to.
+_WAKING_ROWS = 3  # The same, just after a pause.
 _YIELD_MEMORY = 0.98
 _LEAST_ROOT_YIELD = 0.5
+
+
+class _Patience(NamedTuple):
+    hope: float  # The surplus that a model starts with.
+    memory: float  # Of its surplus, for each step.
+    first_rest: int  # Steps.
+    back_off: int  # Each rest is so many times as long as the one before.
 
 
 def _followed(estimate: float, observed: float) -> float:
@@ -21,11 +30,15 @@ def _followed(estimate: float, observed: float) -> float:
 class Account:
     """For a model that drafts once a step. While it loses, it is paused for ever longer."""
 
+    _PATIENCE = _Patience(hope=0.3, memory=0.88, first_rest=1, back_off=2)
+
     def __init__(self, budget: Budget) -> None:
         self.gain = 0.0  # The tokens that it adds to this step, net of the price of their rows.
         self._budget = budget
         self._each = 0.0  # A step's cost for one job.
-        self._surplus = 0.3  # Its recent gain, net of the price of its time.
+        self._surplus = (
+            self._PATIENCE.hope
+        )  # A fading mean of its gain, net of the price of its time.
         self._rest = self._rest_left = 0
 
     def wakes(self) -> bool:
@@ -41,17 +54,20 @@ class Account:
     def settle(self, seconds: float, jobs: int, cost_of_second: float) -> None:
         """It took so long over a step for so many jobs."""
         budget, cost = self._budget, self._usual_cost(seconds, jobs, cost_of_second)
+        if not cost:
+            return
         budget.spend(cost)
+        patience = self._PATIENCE
         surplus = (1 if budget.is_crowd else _GAIN_CREDIT) * self.gain - budget.price * cost
-        self._surplus += (1 - _SURPLUS_MEMORY) * (surplus - self._surplus)
+        self._surplus += (1 - patience.memory) * (surplus - self._surplus)
         if self._surplus >= 0:
             self._rest = 0
-        elif surplus >= 0:
-            self._rest //= 4
-        else:
+        elif surplus < 0:  # A trial that pays is followed by another.
             trial = seconds * cost_of_second / budget.cost(budget.jobs)
             longest = max(_LONGEST_REST, int(trial / _TRIAL_SHARE))
-            self._rest = self._rest_left = min(2 * self._rest + 1, longest)
+            self._rest = self._rest_left = min(
+                patience.back_off * self._rest + patience.first_rest, longest
+            )
 
     def _usual_cost(self, seconds: float, jobs: int, cost_of_second: float) -> float:
         each = seconds * cost_of_second / jobs
@@ -66,6 +82,9 @@ class StudyAccount(Account):
     share of that, its *yield*, into gain.
     """
 
+    # What a study finds varies widely, and only a long pause spares it the text in between.
+    _PATIENCE = _Patience(hope=0.1, memory=0.96, first_rest=12, back_off=4)
+
     def __init__(self, budget: Budget) -> None:
         super().__init__(budget)
         self._curve, self._scale = CostCurve(), _FIRST_COST / 2
@@ -74,7 +93,7 @@ class StudyAccount(Account):
 
     def worth(self, doubt: float, *, is_root: bool) -> float:
         """In tokens. Roots are tried hopefully, so that a bad spell ends only in a pause."""
-        return doubt * YK * max(self._gained / self._doubted, is_root * _LEAST_ROOT_YIELD)
+        return doubt * max(self._gained / self._doubted, is_root * _LEAST_ROOT_YIELD)
 
     def price(self, rows: int) -> float:
         """Of a study, in tokens."""
@@ -94,7 +113,5 @@ class StudyAccount(Account):
                 self._scale = _followed(self._scale, own * cost_of_second / self._curve(rows))
         if not studies:
             self._scale *= _YIELD_MEMORY  # What seems too dear to try may be so no more.
-        return sum(self._scale * self._curve(min(rows, most)) for rows, _ in studies)
-
-
-YK = 1.2
+        charged = _WAKING_ROWS * jobs if self._rest else most
+        return sum(self._scale * self._curve(min(rows, charged)) for rows, _ in studies)

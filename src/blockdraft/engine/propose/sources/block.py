@@ -23,7 +23,8 @@ _PRIORS = {
     | {"noisy_odds": 1.3, "matched_noisy_odds": -0.7, "long_noisy_odds": -0.4},
     (True, True): {"first": -0.1, "later": -0.2, "unlisted": 1, "seen": 0.2, "matched": -0.6}
     | {"odds": 1, "matched_odds": -0.1, "long_odds": -0.1},
-    (False, True): {"first": -0.5, "later": -0.5, "odds": 0.4, "noisy_odds": 0.5},
+    (False, True): {"first": -0.3, "later": -0.3, "unlisted": 0.2, "seen": 0.1, "matched": -0.6}
+    | {"odds": 0.2, "long_odds": 0.2, "noisy_odds": 0.4, "matched_noisy_odds": -0.2},
 }
 
 
