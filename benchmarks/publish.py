@@ -19,6 +19,7 @@ FEW_PROMPTS = "speed.drafting {prompts} --max-tokens 192 --limit 2 --model {Q4_K
 SHORT = "--prompt-tokens 16 512"
 SECTIONS = {
     "drafting": [f"{DRAFTING} {{Q4_K_M}} --limit {{limit}} --no-thinking {RIVAL}"],
+    "sources": ["speed.sources {prompts} --model {Q4_K_M} --limit {limit}"],
     "conditions": [f"{FEW_PROMPTS} --thinking", f"{FEW_PROMPTS} --no-thinking --temperature 0.6"],
     "small": [
         f"{DRAFTING} {SMALL}-135M-Instruct --limit 8",

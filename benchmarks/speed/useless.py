@@ -7,12 +7,12 @@ It needs 6 GB of disk and no network. The text is sampled, so that lookup finds 
 
 import os
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.speed.families import CONTEXT, SHAPES, write_model
 from benchmarks.speed.shapes import QWEN3_4B, save_paper_drafter
+from benchmarks.speed.turns import decode_by_turns
 from blockdraft.api.source import Source
 from blockdraft.backends.native.drafter import NativeDrafter
 from blockdraft.backends.native.precision import Precision
@@ -31,18 +31,6 @@ DECODER = QWEN3_4B | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidde
 DRAFTER = {"num_hidden_layers": 2}
 
 
-def decode_by_turns(engines):
-    """Each engine's job and its seconds. The one that is furthest behind takes the next step."""
-    request = Request(range(CONTEXT), TOKENS, Sampling(1, seed=0))
-    jobs, seconds = {x: x.submit(request) for x in engines}, dict.fromkeys(engines, 0.0)
-    while running := [engine for engine in engines if engine.jobs]:
-        engine = min(running, key=lambda x: len(jobs[x].tokens))
-        decodes, started = not jobs[engine].prefilling, time.perf_counter()
-        engine.step()
-        seconds[engine] += decodes * (time.perf_counter() - started)
-    return [(jobs[engine], seconds[engine]) for engine in engines]
-
-
 def main():
     os.environ["BLOCKDRAFT_CACHE"] = ""  # These weights will not be loaded again.
     with tempfile.TemporaryDirectory() as name:
@@ -52,7 +40,9 @@ def main():
         save_paper_drafter(folder := Path(name, "drafter"), DECODER, DRAFTER)
         drafter = NativeDrafter(DrafterCheckpoint(folder), target)
         proposer = TreeProposer([*free_sources(), BlockSource(drafter)])
-        (plain, base), (job, seconds) = decode_by_turns([Engine(target), Engine(target, proposer)])
+        engines = Engine(target), Engine(target, proposer)
+        request = Request(range(CONTEXT), TOKENS, Sampling(1, seed=0))
+        ([plain], base), ([job], seconds) = decode_by_turns(engines, [request])
     assert job.tokens == plain.tokens and len(job.output) == TOKENS
     tables.header("Shape", "Guesses", "Accepted", "Speed over plain")
     tables.row(SHAPE, job.guesses, plain.steps - job.steps, f"{base / seconds:.2f}×")
