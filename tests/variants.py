@@ -3,6 +3,7 @@
 import numpy as np
 import tiny
 import torch
+import transformers
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -113,7 +114,25 @@ FAMILIES = {
         **{"family": "lfm2", "layer_types": ["conv", "conv", "full_attention", "conv"]},
         "block_multiple_of": 8,
     },
+    "lfm2 moe": {
+        **{"family": "lfm2_moe", "layer_types": ["conv", "conv", "full_attention", "conv"]},
+        **{**EXPERTS, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    },
+    "qwen3 next": {
+        **{"family": "qwen3_next", **DELTA_NET, **EXPERTS},
+        "shared_expert_intermediate_size": 19,
+    },
+    "glm": {"family": "glm"},
+    "glm 4": {"family": "glm4"},
+    "glm 4 moe": {
+        **{"family": "glm4_moe", **EXPERTS, "n_routed_experts": 7, "n_shared_experts": 2},
+        **{"routed_scaling_factor": 2.5, "attention_bias": True, "use_qk_norm": True},
+    },
 }
+AXES = rotary(mrope_section=[2, 2, 2])
+# For `made_with_vision`, since transformers has no class for their text alone.
+WITH_VISION = {"qwen2_vl": AXES, "qwen2_5_vl": AXES, "qwen3_vl": AXES}
+WITH_VISION["qwen3_vl_moe"] = AXES | EXPERTS
 VARIANTS = FAMILIES | {
     "tied": {"tie_word_embeddings": True},
     "biased": BIASED,
@@ -145,6 +164,19 @@ def made_from(settings, **changes):
     made.set_attn_implementation("eager")  # The others drop Gemma 2's cap.
     made.set_experts_implementation("eager")  # The other needs round sizes.
     return made
+
+
+def made_with_vision(kind, **changes):
+    text = tiny.SHAPE | WITH_VISION[kind] | changes
+    vision = {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0], "embed_dim": 16}
+    vision |= dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 16)
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    made = transformers.AutoModelForImageTextToText.from_config(config)
+    for parameter in made.model.language_model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    made.set_experts_implementation("eager")
+    return made.eval()
 
 
 def assert_matches(target, reference, tolerance=3e-4):

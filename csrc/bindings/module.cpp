@@ -192,7 +192,7 @@ NB_MODULE(_kernels, m) {
            array("time_biases"), array("out"), nb::kw_only(), "key_heads"_a, "tiled"_a)
       .def("experts", &Program::experts, array("x"), array("logits"), "weights"_a, array("out"),
            "epilogue"_a, nb::kw_only(), "inner"_a, "chosen"_a, "renormalise"_a,
-           array("scales").none())
+           array("scales").none(), array("sigmoid_biases").none() = nb::none())
       .def_prop_ro("state_floats", &Program::state_floats)
       .def("plan", &Program::plan, "rows"_a, array("sequences"), "threads"_a)
       .def("run", &Program::run, "rows"_a, array("sequences"));

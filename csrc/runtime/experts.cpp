@@ -15,29 +15,54 @@ struct Routes {
     Range places;
   };
 
-  Routes(Index rows, Index count, Index chosen)
+  Routes(Index rows, Index count, Index chosen, bool renormalise, const float* scales)
       : count(count),
         chosen(chosen),
+        renormalise(renormalise),
+        scales(scales),
         experts(rows * chosen),
         places(experts),
         shares(rows * chosen) {}
 
-  // The `chosen` highest logits, the first of equals, and their softmax.
-  void choose(Index row, const float* logits, bool renormalise, const float* scales) {
-    Index* own = &experts[row * chosen];
-    for (Index expert = 0; expert < count; ++expert) {
-      Index rank = std::min(expert, chosen);
-      for (; rank > 0 && logits[expert] > logits[own[rank - 1]]; --rank) {
-        if (rank < chosen) own[rank] = own[rank - 1];
-      }
-      if (rank < chosen) own[rank] = expert;
-    }
+  // The highest logits, weighted by their softmax.
+  void choose_by_softmax(Index row, const float* logits) {
+    const Index* own = rank(row, [&](Index expert) { return logits[expert]; });
     const auto weight = [&](Index expert) { return std::exp(logits[expert] - logits[own[0]]); };
     float total = 0;
     for (Index i = 0; i < (renormalise ? chosen : count); ++i)
       total += weight(renormalise ? own[i] : i);
-    for (Index i = 0; i < chosen; ++i) {
-      shares[row * chosen + i] = weight(own[i]) / total * (scales ? scales[own[i]] : 1);
+    share(row, weight, total);
+  }
+
+  // The highest sums of a logit's sigmoid and a bias, weighted by the sigmoid alone.
+  void choose_by_sigmoid(Index row, const float* logits, const float* biases) {
+    const auto weight = [&](Index expert) { return 1 / (1 + std::exp(-logits[expert])); };
+    const Index* own = rank(row, [&](Index expert) { return weight(expert) + biases[expert]; });
+    float total = 1e-20f;  // Every sigmoid may round to zero.
+    for (Index i = 0; i < chosen; ++i) total += weight(own[i]);
+    share(row, weight, renormalise ? total : 1);
+  }
+
+  // Gives a row the `chosen` experts that score highest, and the first of equals.
+  template <class Score>
+  const Index* rank(Index row, Score score) {
+    Index* own = &experts[row * chosen];
+    float* best = &shares[row * chosen];  // Their scores, until `share` overwrites them.
+    for (Index expert = 0; expert < count; ++expert) {
+      const float value = score(expert);
+      Index at = std::min(expert, chosen);
+      for (; at > 0 && value > best[at - 1]; --at) {
+        if (at < chosen) own[at] = own[at - 1], best[at] = best[at - 1];
+      }
+      if (at < chosen) own[at] = expert, best[at] = value;
+    }
+    return own;
+  }
+
+  template <class Weight>
+  void share(Index row, Weight weight, float total) {
+    for (Index visit = row * chosen; visit < (row + 1) * chosen; ++visit) {
+      shares[visit] = weight(experts[visit]) / total * (scales ? scales[experts[visit]] : 1);
     }
   }
 
@@ -54,6 +79,8 @@ struct Routes {
   }
 
   const Index count, chosen;
+  const bool renormalise;
+  const float* const scales;
   std::vector<Index> experts, places;
   std::vector<float> shares;
   std::vector<Group> groups;
@@ -61,13 +88,14 @@ struct Routes {
 
 void Program::experts(Buffer x, Buffer logits, const std::vector<PackedMatrix>& weights, Buffer out,
                       Epilogue epilogue, Index inner, Index chosen, bool renormalise,
-                      std::optional<Vector> scales) {
+                      std::optional<Vector> scales, std::optional<Vector> sigmoid_biases) {
   const Rows from = bind(x), scores = bind(logits), to = bind(out);
-  const float* factors = bind(scales, scores.width);
+  const float *factors = bind(scales, scores.width), *biases = bind(sigmoid_biases, scores.width);
   require(chosen > 0 && chosen <= scores.width && inner > 0 && weights.size() == 3 &&
               epilogue > Epilogue::kAdd,
           "experts are a gate, what it gates and a projection, and a row chooses some");
-  const auto routes = std::make_shared<Routes>(max_rows_, scores.width, chosen);
+  const auto routes =
+      std::make_shared<Routes>(max_rows_, scores.width, chosen, renormalise, factors);
   const auto visits = [&](int purpose, Index width) -> Rows {
     auto& memory =
         visits_.try_emplace({purpose, chosen, width}, max_rows_ * chosen * width).first->second;
@@ -76,8 +104,10 @@ void Program::experts(Buffer x, Buffer logits, const std::vector<PackedMatrix>& 
   const Rows inputs = visits(0, from.width), gated = visits(1, inner),
              results = visits(2, to.width);
 
-  for_each_row("choose experts", scores.width * chosen,
-               [=](Index row) { routes->choose(row, scores[row], renormalise, factors); });
+  for_each_row("choose experts", scores.width * chosen, [=](Index row) {
+    if (biases) return routes->choose_by_sigmoid(row, scores[row], biases);
+    routes->choose_by_softmax(row, scores[row]);
+  });
   operations_.push_back({"group rows", [](const Pass&) { return Phase{1, 1}; },
                          [=](const Pass& pass, Range, Index) { routes->group(pass.rows); }});
   for_each_row("copy", chosen * from.width, [=](Index row) {

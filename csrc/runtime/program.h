@@ -64,7 +64,7 @@ class Program {
   // `weights` are the gates, what they gate, and the projections from their `inner` columns.
   void experts(Buffer x, Buffer logits, const std::vector<PackedMatrix>& weights, Buffer out,
                Epilogue epilogue, Index inner, Index chosen, bool renormalise,
-               std::optional<Vector> scales);
+               std::optional<Vector> scales, std::optional<Vector> sigmoid_biases);
 
   // The sizes of the state that a sequence needs, and of an entry of its log.
   std::pair<Index, Index> state_floats() const {

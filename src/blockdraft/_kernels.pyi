@@ -203,8 +203,12 @@ class Program:
         chosen: int,
         renormalise: bool,
         scales: Floats | None,
+        sigmoid_biases: Floats | None = None,
     ) -> None:
-        """`weights` are gate, up and down. Each holds every expert in turn, in whole panels."""
+        """`weights` are gate, up and down. Each holds every expert in turn, in whole panels.
+
+        With `sigmoid_biases`, sigmoids replace the softmax, and are ranked with these added.
+        """
 
     state_floats: tuple[int, int]  # In a sequence's recurrent state, and in an entry of its log.
     def plan(

@@ -12,10 +12,22 @@ from blockdraft import LLM, BlockdraftError
 
 
 @pytest.mark.parametrize("apart", [True, False])
-def test_experts_apart_or_in_stacks(apart, tmp_path):
-    reference = made_from(FAMILIES["qwen3 moe"])
+@pytest.mark.parametrize("family", ["qwen3 moe", "lfm2 moe"])
+def test_experts_apart_or_in_stacks(family, apart, tmp_path):
+    reference = made_from(FAMILIES[family])
     path = tiny.save(reference, tmp_path, save_original_format=apart) / "model.safetensors"
     assert any(".experts.0." in name for name in load_file(path)) == apart
+    assert_matches(tiny.native(tmp_path), reference)
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+@pytest.mark.parametrize("size", [24, 48])  # Each makes one of the two stacks square.
+def test_stacks_either_way_round(size, transposed, tmp_path):
+    reference = made_from(FAMILIES["qwen3 moe"], moe_intermediate_size=size)
+    path = tiny.save(reference, tmp_path, save_original_format=False) / "model.safetensors"
+    tensors = load_file(path)
+    turned = {k: v.mT.contiguous() for k, v in tensors.items() if transposed and v.ndim == 3}
+    save_file(tensors | turned, path)
     assert_matches(tiny.native(tmp_path), reference)
 
 

@@ -3,14 +3,24 @@
 import pytest
 import tiny
 import torch
-from variants import FAMILIES, LLAMA3, VARIANTS, YARN, assert_matches, made_from, rotary
+from variants import (
+    FAMILIES,
+    LLAMA3,
+    VARIANTS,
+    WITH_VISION,
+    YARN,
+    assert_matches,
+    made_from,
+    rotary,
+)
 
 from blockdraft._kernels import supported_kernels
 from blockdraft.models import families
 
 
 def test_every_family_is_tested():
-    assert {x.get("family", "llama") for x in FAMILIES.values()} == set(families.FAMILIES)
+    tested = {x.get("family", "llama") for x in FAMILIES.values()}
+    assert tested | {f"{kind}_text" for kind in WITH_VISION} == set(families.FAMILIES)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

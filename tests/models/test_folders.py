@@ -7,7 +7,17 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
-from variants import FAMILIES, SLIDING, VARIANTS, YARN, assert_matches, made_from, rotary
+from variants import (
+    FAMILIES,
+    SLIDING,
+    VARIANTS,
+    WITH_VISION,
+    YARN,
+    assert_matches,
+    made_from,
+    made_with_vision,
+    rotary,
+)
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.errors import Unsupported
@@ -18,7 +28,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def assert_same_as_loaded(folder, kind=transformers.AutoModelForCausalLM):
-    reference = kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    reference = kind.from_pretrained(folder, dtype=torch.float32, **plainly)
     assert_matches(tiny.native(folder), reference)
 
 
@@ -33,10 +44,12 @@ def test_what_a_config_leaves_out_is_transformers_default(name, given):
     family = families.FAMILIES[name]
     if name == "granitemoehybrid":
         given = given | {"layer_types": ["attention"] * 32, "num_local_experts": 0}
+    if name == "glm4_moe":  # Its default sizes give heads that cannot rotate.
+        given = given | {"head_dim": 128}
     whole = transformers.AutoConfig.for_model(name, **given).to_dict()
     sparse = Fields(given | {"model_type": name}, "a test").with_defaults(family.defaults)
     assert family.describe(sparse) == family.describe(Fields(whole, "a test"))
-    assert sparse.flag("tie_word_embeddings") == whole["tie_word_embeddings"]
+    assert sparse.flag("tie_word_embeddings") == whole.get("tie_word_embeddings", False)
 
 
 LONG = {"max_position_embeddings": 8192}
@@ -79,6 +92,10 @@ EDITS = {
         {"rope_parameters": ..., "rope_theta": 700.0, "partial_rotary_factor": 0.5}
         | {"rope_scaling": {"type": "su", "short_factor": [1, 1, 2], "long_factor": [2, 3, 9]}},
     ),
+    "LFM2-MoE's plainest router": (
+        FAMILIES["lfm2 moe"] | {"use_expert_bias": False},
+        {"norm_topk_prob": False},
+    ),
     "two original lengths": (rotary(YARN), {"original_max_position_embeddings": 32}),
 }
 
@@ -105,6 +122,9 @@ def test_other_ways_to_write_a_config(case, tmp_path):
         ("gemma 3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
         ("granite 4", {"num_local_experts": 4}, "num_local_experts"),
         ("granite 4", {"layer_types": ["mamba", "attention"] * 2}, "Mamba"),
+        ("glm 4 moe", {"n_group": 7}, "n_group"),
+        ("qwen3 next", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("qwen3 next", {"norm_topk_prob": False}, "norm_topk_prob"),
     ],
 )
 def test_an_option_that_is_not_implemented_is_refused_by_name(family, changes, named, tmp_path):
@@ -142,6 +162,12 @@ def test_ways_to_store_a_tied_model(case, tmp_path):
 def test_safetensors_own_way_to_save_a_model(tmp_path):
     tiny.save(made := made_from(VARIANTS["tied"]), tmp_path)
     safetensors.torch.save_model(made, tmp_path / "model.safetensors")
+    assert_matches(tiny.native(tmp_path), made)
+
+
+def test_a_layer_that_predicts_further_tokens_is_left_out(tmp_path):
+    tiny.save(made := made_from(FAMILIES["glm 4 moe"]), tmp_path)
+    edit_tensors(tmp_path, lambda x: x | {"model.layers.4.enorm.weight": torch.ones(48)})
     assert_matches(tiny.native(tmp_path), made)
 
 
@@ -206,3 +232,13 @@ def test_a_multimodal_model_runs_as_its_text_model(kind, text, vision, more, old
     sparse = {k: v for k, v in saved.items() if k == "model_type" or v != usual.get(k)}
     tiny.edit_json(tmp_path / "config.json", text_config=sparse)
     assert_same_as_loaded(tmp_path, transformers.AutoModelForImageTextToText)
+
+
+@pytest.mark.parametrize("older_names", [True, False])
+@pytest.mark.parametrize("kind", WITH_VISION)
+def test_a_qwen_with_vision_runs_as_its_text_model(kind, older_names, tmp_path):
+    tiny.save(made := made_with_vision(kind), tmp_path, save_original_format=older_names)
+    if older_names and kind.startswith("qwen2"):  # As they were published.
+        axes = {"rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 2, 2]}}
+        tiny.edit_json(tmp_path / "config.json", text_config=..., **tiny.SHAPE, **axes)
+    assert_matches(tiny.native(tmp_path), made)

@@ -10,7 +10,8 @@ from blockdraft.arrays import Array
 from blockdraft.formats.safetensors import Tensors
 from blockdraft.formats.weights import FLOAT_FORMATS, Checkpoint, Weight
 
-_APART = re.compile(r"(.*\.experts)\.0\.(\w+_proj)\.weight")
+_APART = re.compile(r"(.*\.experts)\.0\.(\w+_proj|w[123])\.weight")
+_NUMBERED = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _TOGETHER = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks)")
 
 
@@ -42,11 +43,12 @@ class StackedExperts(Checkpoint):
             names.append(name)
         for name in names:
             del self.shapes[name]
-        self.shapes[stacked := f"{module}.{projection}.weight"] = (len(names), *shape)
+        stacked = f"{module}.{_NUMBERED.get(projection, projection)}.weight"
+        self.shapes[stacked] = (len(names), *shape)
         self._made[stacked] = format, lambda: Weight.of(np.stack([tensors[x] for x in names]))
 
     def _split(self, name: str, module: str, projection: str, suffix: str) -> None:
-        """gpt-oss, which alone has biases, alternates gate and up, and stores floats transposed."""
+        """gpt-oss, which alone has biases, alternates gate and up."""
         tensors, shape = self._tensors, self.shapes[name]
         alternating, format = f"{module}.{projection}_proj_bias" in tensors, tensors.format_of(name)
         scales = name.replace("_blocks", "_scales")
@@ -58,7 +60,7 @@ class StackedExperts(Checkpoint):
             shape, format = (*shape[:2], 32 * shape[2]), "MXFP4"
         elif len(shape) != 3 - bool(suffix) or format not in FLOAT_FORMATS:
             return
-        elif transposed := alternating and not suffix:
+        elif transposed := not suffix and self._is_transposed(module):
             shape = shape[0], shape[2], shape[1]
 
         def read(rows: slice) -> Weight:
@@ -80,6 +82,11 @@ class StackedExperts(Checkpoint):
             own = f"{module}.{part}_proj.{'bias' if suffix == '_bias' else 'weight'}"
             self.shapes[own] = (shape[0], -(-shape[1] // len(parts)), *shape[2:])
             self._made[own] = format, partial(read, rows)
+
+    def _is_transposed(self, module: str) -> bool:
+        """gpt-oss and Qwen3-VL put inputs first. Only then are these two sizes both the width."""
+        up, down = (self._tensors.shapes.get(f"{module}.{x}_proj", ()) for x in ("gate_up", "down"))
+        return up[1:2] == down[2:]
 
 
 def _mxfp4(blocks: Array, exponents: Array) -> Weight:

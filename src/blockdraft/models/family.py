@@ -12,6 +12,12 @@ EXPERT_KEYS = {
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
+SIGMOID_EXPERT_KEYS = EXPERT_KEYS | {
+    "expert_gating_func": "expert_gating_func",
+    "routed_scaling_factor": "expert_weights_scale",
+}
+# These split a head among the axes of an image. In text, all axes have one position.
+AXES_KEYS = {"mrope_section": "rope.dimension_sections", "mrope_order": "rope.section_order"}
 
 
 def sizes(

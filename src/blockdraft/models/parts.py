@@ -18,9 +18,12 @@ from blockdraft.models.spec import (
     ModelSpec,
     Norm,
     Projection,
+    SigmoidRouting,
+    Tensor,
 )
 
-_LARGEST = 4096  # Of the sizes that take memory before any tensor can contradict them.
+LARGEST = 4096  # Of the sizes that take memory before any tensor can contradict them.
+_SIGMOID = 2  # Among the gating functions of GGUF files.
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -45,11 +48,12 @@ class Parts:
 
     @classmethod
     def read(cls, config: Fields, **others: Any) -> Self:
-        hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+        hidden_size = config.integer("hidden_size")
+        heads = config.integer("num_attention_heads", maximum=LARGEST)
         kv_heads = config.integer("num_key_value_heads", heads)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"a divisor of the {heads} query heads")
-        head_dim = config.integer("head_dim", hidden_size // heads, maximum=_LARGEST)
+        head_dim = config.integer("head_dim", hidden_size // heads, maximum=LARGEST)
         if head_dim % 2:
             raise config.error("head_dim", "even")
         if (activation := str(config.values.get("hidden_act", "silu"))) not in _ACTIVATIONS:
@@ -83,11 +87,13 @@ class Parts:
         rotary: Rotary | None,
         *,
         bias: bool = False,
+        qkv_bias: bool = False,
         qk_norm: bool = False,
         **changes: Any,
     ) -> Attention:
         def linear(name: str, outputs: int, inputs: int = self.hidden_size) -> Projection:
-            return Projection(self.module(layer, f"self_attn.{name}_proj"), outputs, inputs, bias)
+            module = self.module(layer, f"self_attn.{name}_proj")
+            return Projection(module, outputs, inputs, bias or (qkv_bias and name != "o"))
 
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         q, k, v = linear("q", queries), linear("k", keys), linear("v", keys)
@@ -104,6 +110,11 @@ class Parts:
         shape = self.mlp_size, self.hidden_size
         down = linear("down", *shape[::-1])
         return Mlp(linear("gate", *shape), linear("up", *shape), down, self.activation)
+
+    def fused_mlp(self, layer: int) -> Mlp:
+        mlp = self.mlp(layer)
+        gate, up = fused(self.module(layer, "mlp.gate_up_proj"), [mlp.gate, mlp.up])
+        return replace(mlp, gate=gate, up=up)
 
     def experts(
         self,
@@ -124,6 +135,19 @@ class Parts:
             renormalise,
         )
 
+    def sigmoid_experts(
+        self, layer: int, config: Fields, count: int, module: str, biases: str | None
+    ) -> Experts:
+        """`biases` is the name of the router's, within `module`."""
+        if config.integer("expert_gating_func", _SIGMOID) != _SIGMOID:
+            raise Unsupported("this architecture with another expert_gating_func than the sigmoid")
+        tensor = Tensor(self.module(layer, f"{module}.{biases}"), (count,)) if biases else None
+        return replace(
+            self.experts(layer, config, count, module=f"{module}.experts", router=f"{module}.gate"),
+            renormalise=config.flag("norm_topk_prob"),
+            sigmoid=SigmoidRouting(tensor, config.number("routed_scaling_factor", 1)),
+        )
+
     def layer(self, index: int, mixer: Mixer, mlp: Mlp | Experts, scale: float = 1) -> Layer:
         return Layer(
             Branch(self.norm(index, "input_layernorm"), mixer, scale=scale),
@@ -140,19 +164,19 @@ class Parts:
         )
 
 
-def fused(module: str, projections: Iterable[Projection]) -> list[Projection]:
-    """The same projections, stored one after another in `module`."""
-    parts, before = list(projections), 0
-    total = sum(part.outputs for part in parts)
+def fused(module: str, projections: Iterable[Projection], groups: int = 1) -> list[Projection]:
+    """The same projections, stored one after another in each of the `groups` of `module`."""
+    parts, before = [replace(part, module=module, groups=groups) for part in projections], 0
+    total = sum(part.outputs for part in parts) // groups
     for index, part in enumerate(parts):
-        after = total - before - part.outputs
-        parts[index] = replace(part, module=module, rows_before=before, rows_after=after)
-        before += part.outputs
+        size = part.outputs // groups
+        parts[index] = replace(part, rows_before=before, rows_after=total - before - size)
+        before += size
     return parts
 
 
 def layer_count(config: Fields) -> int:
-    return config.integer("num_hidden_layers", maximum=_LARGEST)
+    return config.integer("num_hidden_layers", maximum=LARGEST)
 
 
 def layer_kinds(config: Fields, kind: str, by_default: Callable[[int], bool]) -> list[bool]:

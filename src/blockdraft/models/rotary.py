@@ -54,7 +54,9 @@ class Rotary:
             raise rope.error("rope_theta", "above 1")
         frequencies = base ** (-np.arange(0, dim, 2) / dim)
         frequencies[int(turning * dim // 2) :] = 0
-        if (kind := rope.values.get("rope_type", "default")) not in _KINDS:
+        if (kind := rope.values.get("rope_type", "default")) == "mrope":  # Only images differ.
+            kind = "default"
+        if kind not in _KINDS:
             raise Unsupported(f"the rotary scaling {kind!s:.40}")
         grows = growing_queries and rope.values.get("llama_4_scaling_beta")
         if kind == "default" and not grows:

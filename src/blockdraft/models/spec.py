@@ -57,6 +57,7 @@ class Projection:
     rows_after: int = 0
     groups: int = 1  # The module repeats that pattern so often, each time with some of the outputs.
     experts: int = 0  # If set, the module has a matrix for each.
+    order: tuple[int, ...] = ()  # If set, which of its own rows gives each output.
 
     @property
     def stored_rows(self) -> int:
@@ -65,9 +66,10 @@ class Projection:
     @property
     def rows(self) -> slice | Ints:
         own = slice(self.rows_before, self.rows_before + self.outputs // self.groups)
-        if self.groups == 1:
+        if self.groups == 1 and not self.order:
             return own
-        return np.arange(self.stored_rows).reshape(self.groups, -1)[:, own].ravel()
+        rows = np.arange(self.stored_rows).reshape(self.groups, -1)[:, own].ravel()
+        return rows[list(self.order)] if self.order else rows
 
     def shapes(self) -> Shapes:
         rows = (self.experts, self.stored_rows) if self.experts else (self.stored_rows,)
@@ -153,17 +155,26 @@ class ExpertNorms:
 
 
 @dataclass(frozen=True)
+class SigmoidRouting:
+    """In place of the softmax, each expert's weight is the sigmoid of its score, times `scale`."""
+
+    biases: Tensor | None  # They are added to the sigmoids only to choose the experts.
+    scale: float
+
+
+@dataclass(frozen=True)
 class Experts:
     """The `chosen` experts that the router scores highest, weighted by its softmax."""
 
     router: Projection
     experts: Mlp
     chosen: int
-    renormalise: bool  # Whether the softmax is over the chosen alone.
+    renormalise: bool  # Whether the weights of the chosen are divided by their sum.
     scales: Tensor | None = None  # For each expert.
     shared: Mlp | None = None  # It is added for every token,
     shared_gate: Projection | None = None  # times the sigmoid of this.
     norms: ExpertNorms | None = None
+    sigmoid: SigmoidRouting | None = None
 
 
 Body = TypeVar("Body", covariant=True)

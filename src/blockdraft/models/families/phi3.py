@@ -17,11 +17,10 @@ def describe(config: Fields) -> ModelSpec:
     rotary = Rotary.read(config.overlaid({"rope_scaling": rope}), parts.head_dim, partial=True)
 
     def layer(i: int) -> Layer:
-        attention, mlp = parts.attention(i, rotary, window=window_of(config)), parts.mlp(i)
+        attention = parts.attention(i, rotary, window=window_of(config))
         qkv = [attention.q, attention.k, attention.v]
         q, k, v = fused(parts.module(i, "self_attn.qkv_proj"), qkv)
-        gate, up = fused(parts.module(i, "mlp.gate_up_proj"), [mlp.gate, mlp.up])
-        return parts.layer(i, replace(attention, q=q, k=k, v=v), replace(mlp, gate=gate, up=up))
+        return parts.layer(i, replace(attention, q=q, k=k, v=v), parts.fused_mlp(i))
 
     return parts.model(config, layer)
 

@@ -1,7 +1,5 @@
 """Qwen2 has biases on queries, keys and values. Qwen3 normalises queries and keys instead."""
 
-from dataclasses import replace
-
 from blockdraft.formats.fields import Fields
 from blockdraft.models.family import Family, Gguf, sizes
 from blockdraft.models.parts import Parts, sliding_layers, window_of
@@ -21,8 +19,7 @@ def describe_qwen2(config: Fields) -> ModelSpec:
     rotary, reach = Rotary.read(config, parts.head_dim), windows(config)
 
     def layer(i: int) -> Layer:
-        attention = parts.attention(i, rotary, bias=True, window=reach[i])
-        attention = replace(attention, o=replace(attention.o, bias=False))
+        attention = parts.attention(i, rotary, qkv_bias=True, window=reach[i])
         return parts.layer(i, attention, parts.mlp(i))
 
     return parts.model(config, layer)

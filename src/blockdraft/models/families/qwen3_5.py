@@ -5,8 +5,9 @@ from typing import Any
 
 from blockdraft.errors import Unsupported
 from blockdraft.formats.fields import Fields
-from blockdraft.models.family import EXPERT_KEYS, Family, Gguf, sizes
+from blockdraft.models.family import AXES_KEYS, EXPERT_KEYS, Family, Gguf, sizes
 from blockdraft.models.parts import (
+    LARGEST,
     Parts,
     layer_count,
     layer_kinds,
@@ -25,7 +26,7 @@ from blockdraft.models.spec import (
 
 
 def describe(config: Fields) -> ModelSpec:
-    if sparse := config.values["model_type"] == "qwen3_5_moe_text":
+    if sparse := config.values["model_type"] != "qwen3_5_text":
         shared_size = config.integer("shared_expert_intermediate_size")
         config = config.overlaid({"intermediate_size": shared_size})
     parts = Parts.read(config, norm_offset=1)
@@ -52,8 +53,10 @@ def _attention(config: Fields, parts: Parts, i: int, rotary: Rotary) -> Attentio
 
 
 def _delta_net(config: Fields, parts: Parts, i: int) -> DeltaNet:
-    key_heads, heads = (config.integer(f"linear_num_{x}_heads") for x in ("key", "value"))
-    key_dim, value_dim = (config.integer(f"linear_{x}_head_dim") for x in ("key", "value"))
+    key_heads, heads, key_dim, value_dim = (
+        config.integer(f"linear_{x}", maximum=LARGEST)
+        for x in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    )
     if heads % key_heads:
         raise config.error("linear_num_key_heads", f"a divisor of the {heads} value heads")
     module, values = parts.module(i, "linear_attn"), heads * value_dim
@@ -99,7 +102,9 @@ def _implied(config: Fields) -> dict[str, Any]:
     }
 
 
-_KEYS = EXPERT_KEYS | {
+_KEYS = {
+    **EXPERT_KEYS,
+    **AXES_KEYS,
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
@@ -109,9 +114,6 @@ _KEYS = EXPERT_KEYS | {
     "recurrent_layers": "attention.recurrent_layers",
     "prediction_layers": "nextn_predict_layers",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
-    # These split a head among the axes of an image. In text, all axes have one position.
-    "mrope_section": "rope.dimension_sections",
-    "mrope_order": "rope.section_order",
 }
 _DENSE = sizes(vocabulary=248320, width=4096, mlp=12288, layers=32, heads=16, context=32768)
 _DENSE |= {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
@@ -120,8 +122,6 @@ _DENSE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _SPARSE = _DENSE | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
 _SPARSE |= {"num_experts": 256, "num_experts_per_tok": 8}
 _SPARSE |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-_GGUF = Gguf("qwen35", keys=_KEYS, implied=_implied, names={"ffn_norm": "post_attention_norm"})
-QWEN3_5 = Family("qwen3_5_text", describe, _DENSE, _GGUF)
-QWEN3_5_MOE = Family(
-    "qwen3_5_moe_text", describe, _SPARSE, replace(_GGUF, architecture="qwen35moe")
-)
+GGUF = Gguf("qwen35", keys=_KEYS, implied=_implied, names={"ffn_norm": "post_attention_norm"})
+QWEN3_5 = Family("qwen3_5_text", describe, _DENSE, GGUF)
+QWEN3_5_MOE = Family("qwen3_5_moe_text", describe, _SPARSE, replace(GGUF, architecture="qwen35moe"))

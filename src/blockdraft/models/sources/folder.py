@@ -12,9 +12,11 @@ from blockdraft.formats.safetensors import Tensors, weight_files
 from blockdraft.formats.weights import Checkpoint, Renamed
 from blockdraft.models.families import FAMILIES
 from blockdraft.models.generation import suppressed_tokens
+from blockdraft.models.parts import LARGEST
 from blockdraft.models.sources import Contents
 from blockdraft.models.spec import EMBEDDING, HEAD
 
+_FLAT = ("qwen2_vl", "qwen2_5_vl")  # Their published configs have no text_config.
 # Models that give text alone straight to their language model, and its usual type.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
@@ -22,6 +24,7 @@ _MULTIMODAL = {
     **dict.fromkeys(("llava", "llava_next"), "llama"),
     "llava_onevision": "qwen2",
     **{name: f"{name}_text" for name in ("gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
+    **{name: f"{name}_text" for name in (*_FLAT, "qwen3_vl", "qwen3_vl_moe")},
 }
 _TEXT_TENSOR = re.compile(
     r"(?:model\.|language_model\.)*((?:layers|embed_tokens\w*|per_layer_\w+|\w*norm|lm_head)\..*)"
@@ -60,10 +63,15 @@ def read_folder(folder: Path) -> Contents:
     if config.values.get("per_layer_config") and not family.varies_by_layer:
         raise Unsupported("a checkpoint with a per_layer_config")
     spec = family.describe(config := config.with_defaults(family.defaults))
+    predicting = config.integer("num_nextn_predict_layers", 0, minimum=0, maximum=LARGEST)
+    spare = tuple(f"layers.{len(spec.layers) + extra}." for extra in range(predicting))
 
     def rename(stored: str) -> str | None:
+        """None for what only sees images, or predicts further tokens."""
         if not (match := _TEXT_TENSOR.fullmatch(stored)):
             return None if multimodal or stored.startswith("mtp.") else stored
+        if match[1].startswith(spare):
+            return None
         return match[1] if match[1].startswith("lm_head") else f"model.{match[1]}"
 
     tensors = StackedExperts(Tensors(base))
@@ -86,6 +94,8 @@ def read_folder(folder: Path) -> Contents:
 def _text_config(config: Fields) -> Fields:
     if not (usual := _MULTIMODAL.get(kind := str(config.values.get("model_type")))):
         return config
+    if kind in _FLAT and "text_config" not in config:
+        return config.overlaid({"model_type": usual})
     text = config.nested("text_config").with_defaults({"model_type": usual})
     tied = config.flag("tie_word_embeddings", not kind.startswith(("llava", "qwen")))
     return text.overlaid({"tie_word_embeddings": tied or None})

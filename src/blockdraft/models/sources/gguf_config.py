@@ -68,6 +68,7 @@ def read_config(file: GgufFile, model_type: str, dialect: Gguf) -> Fields:
             "attention_bias": any(f"blk.0.attn_{x}.bias" in file.shapes for x in ("q", "qkv")),
             "mlp_bias": "blk.0.ffn_up.bias" in file.shapes,
             "lacks_values": _count(file, ".attn_k.weight") > _count(file, ".attn_v.weight"),
+            **{flag: name in file.shapes for flag, name in dialect.flags.items()},
             "layer_types": _layer_types(config),
             "partial_rotary_factor": config.integer("partial_rotary_factor", head_dim) / head_dim,
             "rope_type": "default",

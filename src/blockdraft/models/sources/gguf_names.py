@@ -9,6 +9,7 @@ from blockdraft.models.spec import (
     Mlp,
     ModelSpec,
     Part,
+    Projection,
 )
 
 Names = dict[str, Part | None]  # A Tensor's name is whole. A module's lacks .weight and .bias.
@@ -56,10 +57,8 @@ def _mixer_names(mixer: Mixer) -> Names:
         return names | {"attn_output": mixer.o, "attn_sinks.weight": mixer.sinks}
     if isinstance(mixer, DeltaNet):
         return {
-            "attn_qkv": mixer.qkv,
-            "attn_gate": mixer.z,
-            "ssm_beta": mixer.strength,
-            "ssm_alpha": mixer.time,
+            **_pair_names("ssm_in", attn_qkv=mixer.qkv, attn_gate=mixer.z),
+            **_pair_names("ssm_ba", ssm_beta=mixer.strength, ssm_alpha=mixer.time),
             "ssm_conv1d.weight": mixer.convolution,
             "ssm_a": mixer.log_rates,
             "ssm_dt.bias": mixer.time_biases,
@@ -74,6 +73,11 @@ def _mixer_names(mixer: Mixer) -> Names:
     }
 
 
+def _pair_names(joint: str, **apart: Projection) -> Names:
+    first, second = apart.values()
+    return {joint: first} if first.module == second.module else dict(apart)
+
+
 def _mlp_names(mlp: Mlp, suffix: str = "") -> Names:
     gate = None if mlp.gate.module == mlp.up.module else mlp.gate
     return {f"ffn_gate{suffix}": gate, f"ffn_up{suffix}": mlp.up, f"ffn_down{suffix}": mlp.down}
@@ -82,6 +86,8 @@ def _mlp_names(mlp: Mlp, suffix: str = "") -> Names:
 def _experts_names(body: Experts) -> Names:
     names: Names = {"ffn_gate_inp": body.router, "ffn_gate_inp_shexp": body.shared_gate}
     names |= _mlp_names(body.experts, "_exps") | {"ffn_down_exps.scale": body.scales}
+    if body.sigmoid:
+        names["exp_probs_b.bias"] = body.sigmoid.biases
     if body.shared:
         names |= _mlp_names(body.shared, "" if body.norms else "_shexp")
     if norms := body.norms:

@@ -40,13 +40,22 @@ class MlpBranch:
         self.residual.leave(program, x, self._mlp.down, gated)
 
 
+def _routing(spec: Experts, packer: Packer) -> dict[str, Any]:
+    """The vectors with which `Program.experts` chooses and weights the experts."""
+    if not (sigmoid := spec.sigmoid):
+        return {"scales": packer.tensor(spec.scales) if spec.scales else None}
+    zeros = np.zeros(spec.router.outputs, np.float32)
+    biases = packer.tensor(sigmoid.biases) if sigmoid.biases else zeros
+    return {"scales": np.full_like(zeros, sigmoid.scale), "sigmoid_biases": biases}
+
+
 class ExpertsBranch:
     def __init__(self, branch: Branch[Any], packer: Packer) -> None:
         spec: Experts = branch.body
         self._spec, self.residual, norms = spec, Residual(branch, packer), spec.norms
         self._router = packer.matrix(spec.router)
         self._experts = _PackedMlp(spec.experts, packer, norms.before if norms else branch.norm)
-        self._scales = packer.tensor(spec.scales) if spec.scales else None
+        self._routing = _routing(spec, packer)
         self._shared = _PackedMlp(spec.shared, packer, branch.norm) if spec.shared else None
         self._shared_gate = packer.matrix(spec.shared_gate) if spec.shared_gate else None
         if norms:
@@ -68,7 +77,7 @@ class ExpertsBranch:
             inner=experts.inner,
             chosen=spec.chosen,
             renormalise=spec.renormalise,
-            scales=self._scales,
+            **self._routing,
         )
         if self._shared:
             self._add_shared(program, x, self._shared, normed, total)
