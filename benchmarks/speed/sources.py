@@ -9,6 +9,8 @@ A cell has the speed-up over the first mode, and τ. `drafter` and `draft_model`
 import argparse
 from statistics import fmean
 
+import numpy as np
+
 from benchmarks import tables
 from benchmarks.speed.turns import decode_by_turns
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
@@ -73,13 +75,10 @@ def main():
     prompts, rows = Prompts(4 << 30), []
     for suite in load_suites(options.files, (), options.limit):
         requests = [request_of(model, x, asked) for x in suite.conversations]
-        groups = [
-            requests[n : n + options.clients] for n in range(0, len(requests), options.clients)
-        ]
+        starts = range(0, len(requests), options.clients)
+        groups = (requests[start : start + options.clients] for start in starts)
         results = [measure(model.target, proposers, prompts, group) for group in groups]
-        totals = [
-            [*map(sum, zip(*x, strict=True))] for x in zip(*filter(None, results), strict=True)
-        ]
+        totals = np.sum([*filter(None, results)], axis=0).tolist()
         if not totals:
             print(f"| {suite.name}: every answer looped |")
             continue

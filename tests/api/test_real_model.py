@@ -10,9 +10,11 @@ import transformers
 from drafters.drafts import authors_scores, draft_of, scores_of
 from ggufs import save_smollm2
 
+from benchmarks.replaying import FreeRows
 from blockdraft.api.generation import Generator
 from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.api.options import build_request
+from blockdraft.engine.propose.proposer import Proposer
 from blockdraft.formats.hub import locate
 
 pytestmark = pytest.mark.real_model
@@ -80,6 +82,14 @@ def test_a_bundled_drafter_is_accepted_and_changes_nothing(size, temperature):
     )
     assert plain.token_ids == paper.token_ids == default.token_ids
     assert paper.tokens_per_pass > 1.3
+
+
+def test_the_135m_drafts_for_another_tokenizer_and_changes_nothing():
+    granite = Model.load("ibm-granite/granite-4.0-350m", Placement("native"))
+    request = build_request(granite, QUESTION, {"max_tokens": 40})
+    drafted = FreeRows([granite.drafting.draft_model(DEFAULT_MODEL)], 5, lookup=False)
+    plain, done = (Generator(granite, x).complete(request) for x in (Proposer(), drafted))
+    assert done.token_ids == plain.token_ids and done.tokens_per_pass > 1.8
 
 
 def test_the_exported_bundled_drafter_runs_in_the_authors_package(

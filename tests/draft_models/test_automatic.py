@@ -10,7 +10,7 @@ import tiny
 from variants import VARIANTS
 
 from blockdraft import BlockdraftError
-from blockdraft.api import drafting
+from blockdraft.api import automatic, drafting
 from blockdraft.api.source import Source
 from blockdraft.draft_models import catalog
 from blockdraft.drafters.catalog import Published
@@ -61,14 +61,14 @@ def test_a_hub_that_never_answers_is_not_waited_for(auto, monkeypatch):
     never = threading.Event()
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: never.wait())
     monkeypatch.setattr(drafting, "published_drafter", lambda _: Published("owner/drafter"))
-    monkeypatch.setattr(drafting, "_PATIENCE", 0.01)
+    monkeypatch.setattr(automatic, "_PATIENCE", 0.01)
     models, (line,) = auto()
     never.set()
     assert not models and line.count("cannot download") == 2
 
 
 def test_short_of_memory_nothing_is_downloaded(auto, online, monkeypatch):
-    monkeypatch.setattr(drafting, "available_memory", lambda: 0)
+    monkeypatch.setattr(automatic, "available_memory", lambda: 0)
     models, (line,) = auto()
     assert not (models or online) and "memory" in line
 

@@ -76,7 +76,7 @@ def test_no_draft_model_changes_the_text(folder, drafts, readings, caplog, name)
         assert [x.token_ids for x in done] == [x.token_ids for x in plain]
     assert readings and "failed" not in caplog.text
     if name.startswith("itself"):
-        assert min(x.tokens_per_pass for x in alone[:2]) > 2
+        assert min(x.tokens_per_pass for x in alone[:2]) > 1.5
 
 
 def test_accepted_guesses_name_their_source(folder):

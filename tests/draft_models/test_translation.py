@@ -31,7 +31,7 @@ WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n
 KINDS = ("gpt-2", "llama 3", "sentencepiece")
 TEXTS = {
     "prose": "".join(CORPUS[18:28]),
-    "code": "".join(CORPUS[240:270]),
+    "code": "def wrap(self):\n    if self.width:\n        return self.width\n    return the\n" * 2,
     "digits": "it is 1234567, 12345 or 7.\n\n" * 3,
     "spaces": "a\n\n\nb   the       width\n\t\tText  \n" * 3,
     "split characters": "the 天气 is 😀 or 龘, é and ü. " * 3,

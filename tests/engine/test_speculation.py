@@ -8,13 +8,16 @@ import pytest
 import tiny
 from oracles import Oracle, OracleDraft, Trees
 
+from blockdraft.draft_models.source import DraftModelSource
 from blockdraft.engine.loop import Engine
 from blockdraft.engine.propose.calibration import Calibrator
 from blockdraft.engine.propose.chain import ChainProposer
 from blockdraft.engine.propose.cost import CostCurve
+from blockdraft.engine.propose.sources.base import GuessSource
 from blockdraft.engine.propose.sources.block import BlockSource
 from blockdraft.engine.propose.sources.distribution import Distribution
 from blockdraft.engine.propose.sources.lookup import Lookup, LookupSource, Match
+from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.protocols import TargetOutput
 from blockdraft.engine.request import Job, Request
 
@@ -84,6 +87,57 @@ class Simulation:
 def test_a_useless_drafter_costs_under_three_percent(monkeypatch, machine, jobs):
     simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES[machine])
     assert simulation.speedup(0, lookup=True, jobs=jobs) > 0.97
+
+
+class Studying(GuessSource):
+    """A draft model whose pass costs a twentieth of the target's. It is sure, but may be wrong."""
+
+    name, is_model, studies = "draft_model", True, True
+    prior = DraftModelSource.prior
+    open = close = lambda self, job: None
+
+    def __init__(self, simulation, accuracy):
+        self._simulation, self.passes = simulation, 0
+        self._wrong = np.random.default_rng(0).random(len(RANDOM_TEXT)) >= accuracy
+
+    def begin(self, jobs, *, crowded):
+        self._read = set()
+        return jobs
+
+    def study(self, paths):
+        new = {(job, x[: n + 1]) for job, x in paths.items() for n in range(len(x))} - self._read
+        self._read |= new
+        self.passes += 1
+        self._simulation.now += 0.04 + 0.01 * len(new)
+        return len(new)
+
+    def opinion(self, job, path):
+        position = len(job.tokens) + len(path) - 1
+        tokens = np.array([(RANDOM_TEXT[position] + self._wrong[position]) % tiny.VOCAB])
+        opinion = Distribution(self.name, job, path, tokens, np.zeros(1, np.float32), ())
+        return opinion if (job, path) in self._read else None
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "jobs", "least", "passes"),
+    [(0, 1, 0.98, (0, 0.3)), (0.8, 1, 2.4, (2.5, 5)), (0.6, 8, 0.97, (0, 0.1))],
+)
+def test_a_draft_model_gets_the_passes_that_it_is_worth(monkeypatch, accuracy, jobs, least, passes):
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, cost := MACHINES["five rows free"])
+    proposer = TreeProposer([source := Studying(simulation, accuracy)])
+    tiny.run(simulation, proposer, *[Request(RANDOM_TEXT[:1], 1000)] * jobs)
+    assert 1000 * cost(jobs) / simulation.now > least
+    assert passes[0] <= source.passes / len(simulation.rows) < passes[1]
+
+
+def test_a_draft_model_checks_a_block_drafters_chain_in_few_passes(monkeypatch):
+    def passes_per_token(*others):
+        source, simulation.rows = Studying(simulation, 0.85), []
+        tiny.run(simulation, TreeProposer([*others, source]), Request(RANDOM_TEXT[:1], 600))
+        return source.passes / 600
+
+    simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES["five rows free"])
+    assert passes_per_token(BlockSource(simulation.drafter(0.7))) < 0.8 * passes_per_token()
 
 
 def test_a_good_drafter_stops_where_rows_are_never_worth_it(monkeypatch):

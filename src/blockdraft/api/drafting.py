@@ -2,12 +2,11 @@
 
 import logging
 import os
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from blockdraft.api.automatic import Choice, obtain
 from blockdraft.api.source import Source
 from blockdraft.backends.memory import require_room
 from blockdraft.backends.native.drafter import NativeDrafter
@@ -28,26 +27,13 @@ from blockdraft.engine.propose.sources.base import GuessSource
 from blockdraft.engine.propose.sources.block import BlockSource
 from blockdraft.engine.propose.speculation import TreeProposer, free_sources
 from blockdraft.engine.protocols import Drafter
-from blockdraft.errors import BlockdraftError, Unsupported, first_line
-from blockdraft.formats import hub
+from blockdraft.errors import BlockdraftError, Unsupported
 from blockdraft.system import available_memory
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
-
-_PATIENCE = 1.5  # Seconds, for the hub to show that it can be reached.
-
-
-class _Choice(NamedTuple):
-    """A source that `auto` would use."""
-
-    title: str
-    load: Callable[[], GuessSource]
-    repo: str | None = None
-    memory: int = 0  # Bytes, if they are known before a download.
-    download: int = 0
 
 
 @dataclass(frozen=True)
@@ -108,51 +94,22 @@ class Drafting:
         return draft_model_for(target.spec) if isinstance(target, NativeTarget) else None
 
     def automatic(self, *, lookup: bool = True, trained: bool = True) -> list[GuessSource]:
-        """The models that `auto` runs. One that cannot be had is left out, with a note."""
-        choices, notes, deadline = [], [], time.monotonic() + _PATIENCE
-        for choice in self._choices(trained):
-            try:
-                size = hub.download_size(choice.repo, deadline) if choice.repo else None
-                require_room(choice.title, choice.memory or size or 0, available_memory())
-            except BlockdraftError as error:
-                notes.append(str(error).rpartition("; ")[0])
-                continue
-            if size is not None:
-                megabytes = (
-                    f" ({known / 1e6:,.0f} MB)" if (known := size or choice.download) else ""
-                )
-                notes.append(f"downloading {choice.repo} once{megabytes}")
-            choices.append((choice, size is not None))
-        titles = [choice.title for choice, _ in choices] + ["lookup"] * lookup
-        if titles:
-            logger.info("drafting with %s", "; ".join([_listed(titles), *notes]))
-
-        sources = []
-        for choice, is_remote in choices:
-            try:
-                if is_remote and choice.repo:
-                    hub.download(choice.repo)
-                sources.append(choice.load())
-            except (BlockdraftError, MemoryError) as error:
-                logger.warning("going on without %s: %s", choice.title, first_line(error))
-        return sources
+        """The models that `auto` runs. Without `trained`, only those that need no training."""
+        identity, choices = self.target.identity, []
+        if trained and (local := local_drafter(identity)):
+            choices.append(Choice("the model's drafter", partial(self.block_source, local)))
+        elif trained and (published := published_drafter(identity)):
+            repo = published.repo
+            choices.append(Choice(repo, partial(self.block_source, repo), repo))
+        if small := self.usual_draft_model:
+            load = partial(self.draft_model, small.repo)
+            choices.append(Choice(small.title, load, small.repo, small.memory, small.download))
+        return obtain(choices, lookup=lookup)
 
     def _named(self, name: Name) -> list[GuessSource]:
         if name == "lookup":
             return []
         return [self.draft_model(name) if is_language_model(name) else self.block_source(name)]
-
-    def _choices(self, trained: bool) -> list[_Choice]:
-        identity, choices = self.target.identity, []
-        if trained and (local := local_drafter(identity)):
-            choices.append(_Choice("the model's drafter", partial(self.block_source, local)))
-        elif trained and (published := published_drafter(identity)):
-            repo = published.repo
-            choices.append(_Choice(repo, partial(self.block_source, repo), repo))
-        if small := self.usual_draft_model:
-            load = partial(self.draft_model, small.repo)
-            choices.append(_Choice(small.title, load, small.repo, small.memory, small.download))
-        return choices
 
     def _checked(self, checkpoint: DrafterCheckpoint) -> DrafterCheckpoint:
         checkpoint.check_shape(self.target.identity)
@@ -177,11 +134,6 @@ def load_draft_model(
     require_room(source.name, precision.packed_bytes(checkpoint, runtime), available_memory())
     model = NativeTarget(checkpoint, runtime, precision)
     return DraftModelSource(model, source.tokenizer(), tokenizer, vocab_size)
-
-
-def _listed(titles: list[str]) -> str:
-    *others, last = titles
-    return f"{', '.join(others)} and {last}" if others else f"{last} alone"
 
 
 def _nothing_for(need: str) -> BlockdraftError:
