@@ -103,6 +103,19 @@ CASES = {
         {"attention.head_count_kv": [0, 0, 2, 0], "shortconv.l_cache": 3}
         | {"feed_forward_length": 77},
     ),
+    "lfm2 moe": (
+        "lfm2moe",
+        VARIANTS["lfm2 moe"] | {"routed_scaling_factor": 1.0},
+        EXPERTS
+        | {"attention.head_count_kv": [0, 0, 2, 0], "shortconv.l_cache": 3}
+        | {"leading_dense_block_count": 1, "expert_gating_func": 2},
+    ),
+    "qwen2.5 vl": ("qwen25vl", {"family": "qwen2"}, SEEING | {"rope.mrope_section": [2, 2, 2]}),
+    "qwen3 vl moe": (
+        "qwen3vlmoe",
+        VARIANTS["qwen3 moe"],
+        SEEING | {"expert_count": 7, "expert_used_count": 3, "norm_top_k_prob": True},
+    ),
 }
 # From transformers' names, in turn. The first part is each architecture's own.
 NAMES = {
@@ -118,7 +131,7 @@ NAMES = {
     "gptoss": "self_attn.o_proj>attn_out",
     "lfm2": "embedding_norm>norm operator_norm>attn_norm self_attn.out_proj>attn_output "
     r"_layernorm>_norm \.conv\.>.shortconv. feed_forward.w1>ffn_gate feed_forward.w2>ffn_down "
-    "feed_forward.w3>ffn_up",
+    "feed_forward.w3>ffn_up feed_forward.expert_bias>exp_probs_b.bias feed_forward>mlp",
     "": r"^model\.> ^layers>blk ^norm>output_norm lm_head>output embed_tokens>token_embd "
     r"input_layernorm>attn_norm post_attention_layernorm>ffn_norm o_proj>output self_attn.>attn_ "
     r"(mlp.)?experts.(\w+)_proj_bias>ffn_\2_exps.bias (mlp.)?experts.(\w+)_proj>ffn_\2_exps.weight "
@@ -175,8 +188,8 @@ def save_as_ollama(path, case, **tensors):
     values |= vocabulary_of(
         tiny.tokenizer(), tiny.VOCAB, "default" if case == "gpt-oss" else "qwen2"
     )
-    others = OTHER_MODELS * architecture.startswith(("gemma4", "mistral3", "qwen35"))
-    others += ("mtp.norm.weight",) * ("qwen" in case) + OTHER_MODELS[:2] * ("4B" in case)
+    others = OTHER_MODELS * architecture.startswith(("gemma4", "mistral3", "qwen"))
+    others += ("mtp.norm.weight",) * ("qwen3.5" in case) + OTHER_MODELS[:2] * ("4B" in case)
     tensors |= ollamas_tensors(made, architecture) | dict.fromkeys(others, np.ones(4, np.float32))
     return write_gguf(path, architecture, values, tensors), made
 
@@ -197,6 +210,7 @@ def test_llama_cpp_reads_the_translation_as_we_do(case, tmp_path):
     more |= {
         "gemma4": {"attention.value_length_swa": 12},
         "qwen35": {"rope.dimension_sections": [1, 1, 0, 0]},
+        **{x: {"rope.dimension_sections": [2, 2, 2, 0]} for x in ("qwen2vl", "qwen3vl")},
         "gpt-oss": {"rope.scaling.yarn_truncate": True},
     }.get(architecture.removesuffix("moe"), {})
     values = file.metadata | {f"{architecture}.{key}": value for key, value in more.items()}
