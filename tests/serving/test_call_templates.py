@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not SOURCE, reason="set LLAMA_CPP_SOURCE to llam
 FOLDER = Path(SOURCE or "") / "models/templates"
 NATIVE = ("Qwen-", "Qwen3-Coder", "Qwen3.5", "meta-llama", "mistralai", "Mistral", "Devstral")
 NATIVE += ("gemma-2", "gemma-4", "Phi-3", "granite", "gpt-oss", "LFM", "SmolLM", "Hermes")
-NATIVE += ("R1-Distill",)
+NATIVE += ("R1-Distill", "GLM", "muse-glimmer")
 NOT_FOR_CHAT = ("-tts", "-ASR", "translategemma", "firefunction")
 
 DAYS = {"type": "integer", "enum": [1, 2], "default": 1, "description": "How many."}

@@ -4,7 +4,7 @@ import itertools
 import json
 import random
 import re
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import jsonschema
@@ -14,11 +14,11 @@ import tiny
 import tokenizers
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from oracles import Trees
 
 from blockdraft import BlockdraftError
 from blockdraft.api.loading import Model, Placement
 from blockdraft.engine.propose.proposer import Proposer
-from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.serving.tools import AnswerFormat, Tools
@@ -44,6 +44,19 @@ def tags(name, arguments):
     texts = {k: dumps(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
     body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def glm(gap, name, arguments):
+    texts = {k: v if isinstance(v, str) else dumps(v) for k, v in arguments.items()}
+    pairs = [f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>" for k, v in texts.items()]
+    return gap.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
+
+
+def muse(name, arguments):
+    texts = {k: v if isinstance(v, str) else dumps(v) for k, v in arguments.items()}
+    body = "".join(f'<atem:parameter name="{k}">{v}</atem:parameter>\n' for k, v in texts.items())
+    invoke = f'<atem:invoke name="{name}">\n{body}</atem:invoke>'
+    return f" to={name}<|message|><atem:function_calls>\n{invoke}\n</atem:function_calls>"
 
 
 def python(calls):
@@ -80,6 +93,9 @@ FORMATS = {
         each(lambda n, a: f"<tool_call>\n{dumps({'name': n, 'arguments': a})}\n</tool_call>", "\n"),
     ),
     "tags": ("<think><tool_call><parameter=", each(tags, "\n")),
+    "glm 4": ("在调用上述函数时", each(lambda n, a: f"{n}\n{dumps(a)}", "<|assistant|>")),
+    "glm 4.5": ("<think><tool_call><arg_key>", each(partial(glm, "\n"), "\n")),
+    "muse": (" to=self<|message|><atem:invoke", each(muse, "<|eom|><|start|>assistant")),
     "granite": ("<|tool_call|>", listed("<|tool_call|>")),
     "mistral list": ("[TOOL_CALLS]", listed("[TOOL_CALLS]")),
     "mistral": ("[THINK][TOOL_CALLS][ARGS]", each(lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{dumps(a)}")),
@@ -104,6 +120,7 @@ SINGLE = ("llama", "harmony")
 MARKUP = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|tool_call|>", "[TOOL_CALLS]"]
 MARKUP += ["[ARGS]", "<|tool_call>", "<tool_call|>", Q, "<|channel|>", "<|message|>", "<|end|>"]
 MARKUP += ["<|start|>", "<|constrain|>", "<|channel>", "<channel|>", "<|python_tag|>", "[/THINK]"]
+MARKUP += ["<arg_key>", "</arg_key>", "<arg_value>", "<|assistant|>", "<|eom|>"]
 
 
 def of(*required, **properties):
@@ -132,7 +149,7 @@ def model_of(name, as_tokens=True):
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False)
     inner.decoder, alphabet = tokenizers.decoders.ByteLevel(), inner.pre_tokenizer.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
-    inner.train_from_iterator([write([PARIS]) for _, write in FORMATS.values()], trainer)
+    inner.train_from_iterator([write([PARIS] * 2) for _, write in FORMATS.values()], trainer)
     inner.add_special_tokens(["<eos>", "<|pad|>", *MARKUP * as_tokens])
     template = f"{{# {sign} #}}{{{{ tools }}}}{{{{ messages[0].content }}}}"
     tokenizer = Tokenizer(Parts(inner, {"eos_token": "<eos>"}, {"default": template}))
@@ -244,7 +261,11 @@ def test_any_arguments_come_back_as_written(name, calls, size, switches):
     ids=str,
 )
 def test_an_open_call_is_kept_to_its_schema(name, call):
-    assert write(answer_format(name), FORMATS[name][1]([call]))
+    answer, text = answer_format(name), FORMATS[name][1]([call])
+    if call[0] == "put" and name in ("glm 4", "muse"):  # Their calls begin as other text may.
+        assert read(answer, text) == [("content", text)]
+    else:
+        assert write(answer, text)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -282,6 +303,7 @@ HERMES = FORMATS["hermes"][1]([PARIS])
 WRONG = HERMES.replace("city", "town")
 INDENTED = json.dumps({"name": "get", "arguments": PARIS[1]}, indent=2)
 ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+TO_SELF = " to=self<|message|>Hm<|eom|><|start|>assistant"
 
 
 @pytest.mark.parametrize(
@@ -346,6 +368,13 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
         ),
         ("llama", '<|python_tag|>{"name": "get", "parameters": {"city": "Paris"}}', [PARIS]),
         ("llama", 'Write {"name": "Ann"}', [("content", 'Write {"name": "Ann"}')]),
+        ("glm 4", "\nget is a verb", [("content", "\nget is a verb")]),
+        ("glm 4", '\nWait.<|assistant|>get\n{"city": "Paris"}', [("content", "\nWait."), PARIS]),
+        ("glm 4.5", glm("", "get_time", {}) + glm("", *PARIS), [("get_time", {}), PARIS]),
+        ("glm 4.5", glm("\n", "get", {"city": "\nA\n"}), [("get", {"city": "\nA\n"})]),
+        ("muse", f"{TO_SELF} to=user<|message|>Yes", [("reasoning", "Hm"), ("content", "Yes")]),
+        ("muse", " to=user<|message|>Set to=get", [("content", "Set to=get")]),
+        ("muse", TO_SELF + muse(*PARIS), [("reasoning", "Hm"), PARIS]),
         ("gemma", "<|channel>thought\nHm<channel|>Yes", [("reasoning", "Hm"), ("content", "Yes")]),
         (
             "harmony",
@@ -422,7 +451,7 @@ def test_a_thought_may_be_opened_by_the_prompt_but_not_by_its_user():
 @pytest.mark.parametrize("name", FORMATS)
 def test_tools_work_beside_a_response_format(name):
     answer, text = answer_format(name, json_schema=of("name", name=TEXT)), '{"name": "<tool_call>"}'
-    header = "<|channel|>final<|message|>" * (name == "harmony")
+    header = {"harmony": "<|channel|>final<|message|>", "muse": " to=user<|message|>"}.get(name, "")
     assert played(answer, header + text) == [("content", text)]
     assert played(answer, FORMATS[name][1]([PARIS])) == [PARIS]
     assert write(answer, header + "Hello") and write(answer, header + "{}")
@@ -603,6 +632,22 @@ def test_a_template_that_lists_no_tools_is_told_the_format_that_is_parsed(name):
     assert played(answer, earlier) == [tuple(call["function"].values())]
 
 
+def test_glm_4_gets_calls_and_results_as_turns_of_their_own():
+    source = (
+        "{# 在调用上述函数时 #}{{ tools }}{% for m in messages if m.role != 'tool' %}"
+        "<{{ m.role }}>{{ m.metadata }}\n{{ m.content }}{% endfor %}"
+    )
+    tokenizer = Tokenizer.adopt(tiny.tokenizer(source))
+    call = {"function": {"name": "get", "arguments": PARIS[1]}}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Wait.", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain"},
+    ]
+    prompt = tokenizer.decode(tokenizer.encode(messages, tools=[{"name": "get"}]))
+    assert prompt.endswith('<assistant>\nWait.<assistant>get\n{"city": "Paris"}<observation>\nRain')
+
+
 def test_a_format_that_only_shares_a_tag_with_a_known_one_is_refused():
     with pytest.raises(BlockdraftError, match="cannot parse"):
         answer_format("#}<tool_call>{{ messages[-1].tool_calls }}{#")
@@ -627,7 +672,7 @@ def test_what_the_grammar_expects_is_guessed_and_changes_no_token(model, tempera
             model.target, proposer, Request([1], 400, sampling, model.eos_tokens, rules)
         )
 
-    plain, guessed = job(Proposer()), job(TreeProposer(None, lookup=False))
+    plain, guessed = job(Proposer()), job(Trees(None, lookup=False))
     assert guessed.output == plain.output and plain.finish_reason == "stop"
     assert guessed.steps < plain.steps - 20
 
@@ -641,7 +686,7 @@ def test_granite_calls_a_tool():
     prompt = model.tokenizer.encode("What is the weather in Paris?", tools=tools)
     answer = AnswerFormat(model, Tools(schemas, strict=frozenset(schemas)))
     request = Request(prompt, 60, eos_tokens=model.eos_tokens, rules=[answer.rule(prompt)])
-    job = tiny.run(model.target, TreeProposer(None), request)
+    job = tiny.run(model.target, Trees(None), request)
     call, *rest = answer.parser(prompt).feed(model.tokenizer.decode(job.output[:-1]), last=True)
     assert call == ("call", "get_weather")
     assert json.loads("".join(text for _, text in rest)) == {"city": "Paris"}

@@ -10,10 +10,16 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.calls.offering import tool_instructions, with_tools_listed, with_written_calls
+from blockdraft.text.calls.offering import (
+    as_own_turns,
+    tool_instructions,
+    with_tools_listed,
+    with_written_calls,
+)
 from blockdraft.text.template import ChatTemplate, Message, Messages
 
 Variables = Mapping[str, Any]
@@ -113,6 +119,7 @@ def _plans(messages: Messages, template: ChatTemplate) -> Iterator[_Plan]:
     choices: list[list[_Plan]] = [
         [
             [],
+            [partial(as_own_turns, template)],
             [_text_before_calls],
             [_one_call_a_turn],
             [_text_before_calls, _one_call_a_turn],

@@ -9,10 +9,9 @@ import re
 from abc import ABC, abstractmethod
 
 from blockdraft.serving.tools.functions import Function, Value, json_type
-from blockdraft.text.calls.formats import GEMMA_QUOTE
+from blockdraft.text.calls.formats import GEMMA_QUOTE, CallFormat, Tags
 from blockdraft.text.stream import overlap
 
-END_OF_VALUE = "</parameter>\n<"  # With the start of the next tag, so a value can hold this one.
 # An escape in a string of a Python call.
 PYTHON_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux])"
 # Some templates print these the Python way. Each has its JSON, and its type.
@@ -38,10 +37,10 @@ class Reader(ABC):
         """Some JSON and the position after it, or None until there is more text."""
 
 
-def reader_for(kind: str, function: Function) -> Reader:
-    if kind == "tags":
-        return TagReader(function)
-    return {"json": JsonReader, "gemma": GemmaReader, "python": PythonReader}[kind]()
+def reader_for(form: CallFormat, function: Function) -> Reader:
+    if form.arguments == "tags":
+        return TagReader(form.tags, function)
+    return {"json": JsonReader, "gemma": GemmaReader, "python": PythonReader}[form.arguments]()
 
 
 def _inside_quotes(text: str) -> str:
@@ -144,12 +143,13 @@ class PythonReader(Reader):
 
 
 class TagReader(Reader):
-    """Qwen writes `<parameter=city>Paris</parameter>`, and only the schema tells a value's type."""
+    """Qwen writes `<parameter=city>Paris</parameter>`. Others spell their tags differently."""
 
-    _TAG = re.compile(r"\s*<?(?:/function>|parameter=([^>]*)>(?:\n|(?=[^\n])))")
-
-    def __init__(self, function: Function) -> None:
-        self._function = function
+    def __init__(self, tags: Tags, function: Function) -> None:
+        self._tags, self._function = tags, function
+        key = f"{tags.before_key.pattern}({tags.key}){tags.after_key.pattern}"
+        padding = f"(?:{tags.padding}|(?=[^{tags.padding}]))" if tags.padding else ""
+        self._next = re.compile(f"(?:{tags.start.pattern})?(?:{tags.end.pattern}|{key}{padding})")
         self._count = 0
         self._value: Value | None = None
         self._quote: str | None = None  # What the value is given out between, once that is known.
@@ -157,11 +157,11 @@ class TagReader(Reader):
     def _step(self, text: str, position: int) -> tuple[str, int] | None:
         if self._value is None:
             return self._tag(text, position)
-        value, before = self._value, ""
-        ends = (end := text.find(END_OF_VALUE, position)) >= 0
+        value, before, closer = self._value, "", self._tags.after_value
+        ends = (end := text.find(closer, position)) >= 0
         if not ends:
-            end = len(text) - overlap(text[position:], [END_OF_VALUE])
-        written = text[position:end].removesuffix("\n")
+            end = len(text) - overlap(text[position:], [closer])
+        written = text[position:end].removesuffix(self._tags.padding)
         if self._quote is None:
             if (quote := _quote_for(value, written, ends)) is None:
                 return None
@@ -171,10 +171,10 @@ class TagReader(Reader):
         if not ends:
             return (given, position + len(written)) if given else None
         given, self._value, self._quote = given + self._quote, None, None
-        return given, end + len(END_OF_VALUE)
+        return given, end + len(closer)
 
     def _tag(self, text: str, position: int) -> tuple[str, int] | None:
-        if not (match := self._TAG.match(text, position)):
+        if not (match := self._next.match(text, position)):
             return None
         if match[1] is None:
             self.done = True

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from blockdraft.serving.tools import spelling
-from blockdraft.serving.tools.arguments import END_OF_VALUE
 from blockdraft.serving.tools.functions import Function, Members, Value, members
 from blockdraft.text.calls.formats import (
     GAP,
@@ -14,7 +13,6 @@ from blockdraft.text.calls.formats import (
     Piece,
     escaped,
     exact,
-    spaced,
 )
 from blockdraft.text.grammar import LOOSE_JSON, TIDY_JSON, json_rule
 from blockdraft.text.schema import Node, refuse_schema
@@ -40,7 +38,7 @@ def call_grammar(
     arguments = [_Arguments(lark, function).rule() for function in functions]
 
     def any_call(before: Piece) -> str:
-        heads = [before + exact(each.written_name) + form.after_name for each in functions]
+        heads = [before + form.naming(each.written_name) for each in functions]
         calls = (f"{lark.text(head)} {rule}" for head, rule in zip(heads, arguments, strict=True))
         return lark.rule(" | ".join(calls))
 
@@ -168,15 +166,15 @@ class _Arguments:
         return self._braces(members(node)) if is_plain else self._json(node)
 
     def _tags(self, node: Node) -> str:
-        """Qwen's `<parameter=NAME>`. Each value's end takes the next tag's `<` with it."""
-        lark = self._lark
-        newline = exact("\n", "")
-        opened, closed = lark.text(newline), lark.text(newline + exact(END_OF_VALUE))
+        lark, tags = self._lark, self._lark.form.tags
+        padding = exact(tags.padding, "") if tags.padding else Piece()
+        opened, closed = lark.text(padding), lark.text(padding + exact(tags.after_value))
 
         def item(key: str, node: Node) -> str:
-            value, tag = self._function.value(node), lark.terminal('"parameter="', key, '">"')
+            value = self._function.value(node)
+            tag = lark.terminal(lark.text(tags.before_key), key, lark.text(tags.after_key))
             if value.any_text:
-                return f"{tag} {lark.until(END_OF_VALUE)}"
+                return f"{tag} {lark.until(tags.after_value)}"
             spelt = spelling.python_constants(value)
             words = "|".join(map(escaped, value.words + spelt))
             options = [lark.terminal(opened, f"/{words}/", closed)] if value.words or spelt else []
@@ -184,9 +182,8 @@ class _Arguments:
                 options.append(f"{opened} {self._value({'anyOf': value.others})} {closed}")
             return f"{tag} {lark.rule(' | '.join(options))}"
 
-        tags = self._members(self._parameters(node), spelling.TAG_NAMES, item, "")
-        start = lark.text(spaced("\n<"))
-        return f'{start} {tags} "/function>"'
+        items = self._members(self._parameters(node), spelling.tag_names(tags), item, "")
+        return f"{lark.text(tags.start)} {items} {lark.text(tags.end)}"
 
     def _keywords(self, node: Node) -> str:
         """Python's `(name=value)`."""

@@ -163,12 +163,12 @@ class Parser:
         return True
 
     def _begin_call(self, head: re.Match[str]) -> bool:
-        function, kind = self._syntax.functions[head[1]], self._syntax.form.arguments
+        function = self._syntax.functions[head[1]]
         self._give_text("", last=True)
         self._take_for_call(head.end())
         self._space, self._step, self._at_start = "", self._arguments, False
         self._give(Span("call", function.name))
-        self._reader = reader_for(kind, function)
+        self._reader = reader_for(self._syntax.form, function)
         return True
 
     def _switch_thinking(self, marker: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from blockdraft.serving.tools.arguments import PYTHON_ESCAPE, PYTHON_WORDS
 from blockdraft.serving.tools.functions import Value
-from blockdraft.text.calls.formats import escaped, exact
+from blockdraft.text.calls.formats import Tags, escaped, exact
 from blockdraft.text.calls.writing import as_json
 from blockdraft.text.schema import refuse_schema
 
@@ -59,7 +59,10 @@ def _bare_name(writable: str, name: str) -> str:
     return escaped(name)
 
 
-TAG_NAMES = Naming(partial(_bare_name, "[^>]*"), _BARE_NAME)
+def tag_names(tags: Tags) -> Naming:
+    return Naming(partial(_bare_name, tags.key), _BARE_NAME)
+
+
 KEYWORDS = Naming(partial(_bare_name, _KEYWORD), _KEYWORD)
 KEYS = {  # Between braces, by the kind of arguments.
     "json": Naming(_json_string, _JSON_TEXT),

@@ -43,7 +43,8 @@ class Syntax:
         self.stop, self.call_length = stop, call_length
         self.thoughts, self.form, self.parallel = thoughts, form, parallel
         self.functions = {function.written_name: function for function in functions}
-        self.openers = (*form.openers, *form.first_openers) if functions else ()
+        bare = [name + end for name in self.functions for end in form.after_bare_name]
+        self.openers = (*form.openers, *form.first_openers, *bare) if functions else ()
         later = form.openers if functions else ()
         opening, closing = (thoughts[:1], thoughts[1:]) if thoughts else ((), ())
         skipped = [*skipped]

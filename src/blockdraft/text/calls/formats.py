@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 GAP = r"[ \t\r\n]{0,32}"  # Bounded, so that a weak model cannot pad for ever.
 GEMMA_QUOTE = '<|"|>'
-_ARGUMENTS_START = {"json": rf"{GAP}\{{", "gemma": rf"{GAP}\{{", "python": r"\(", "tags": ""}
+_ARGUMENTS_START = {"json": rf"{GAP}\{{", "gemma": rf"{GAP}\{{", "python": r"\(", "tags": f"{GAP}<"}
+_NAME_AGAIN = "\0"  # Stands for the function's name, where a call repeats it.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,28 @@ class Thoughts(NamedTuple):
     closer: str
 
 
+class Tags(NamedTuple):
+    """Arguments as tags. A string is not quoted, so only the schema tells a value's type."""
+
+    before_key: Piece
+    after_key: Piece
+    after_value: str  # A value cannot hold this.
+    end: Piece
+    start: Piece = Piece()
+    padding: str = ""  # On both sides of a value, and no part of it.
+
+    @property
+    def key(self) -> str:
+        """A pattern for any key that can be written."""
+        return f"[^{escaped(self.after_key.usual[0])}]*"
+
+
+# A value's end takes the next tag's "<" with it, so that a value can hold "</parameter>".
+_QWEN_PARAMETERS = Tags(
+    exact("parameter="), exact(">"), "</parameter>\n<", exact("/function>"), spaced("\n<"), "\n"
+)
+
+
 class CallFormat(NamedTuple):
     openers: tuple[str, ...]  # Every call begins with one of these,
     before_name: Piece  # which is part of this.
@@ -53,7 +76,9 @@ class CallFormat(NamedTuple):
     after_arguments: Piece
     between: Piece | None = None  # From one call's arguments to the next name, if they are a list.
     arguments: Literal["json", "tags", "gemma", "python"] = "json"
-    first_openers: tuple[str, ...] = ()  # These count only at the very start of an answer.
+    tags: Tags = _QWEN_PARAMETERS  # If the arguments are such.
+    first_openers: tuple[str, ...] = ()  # These count only at the very start of an answer,
+    after_bare_name: tuple[str, ...] = ()  # as does a function's name with one of these.
     parallel: bool = True
     compact: bool = False  # Whether its JSON usually has no spaces.
     ignored: tuple[str, ...] = ()  # Markup around content.
@@ -62,8 +87,15 @@ class CallFormat(NamedTuple):
 
     def head(self, names: str, before: Piece | None = None) -> str:
         """A pattern for a call up to its arguments. Its group is one of the pattern `names`."""
-        start, after = (before or self.before_name).pattern, self.after_name.pattern
+        start = (before or self.before_name).pattern
+        after = self.after_name.pattern.replace(_NAME_AGAIN, r"\1")
         return f"{start}({names}){after}(?={_ARGUMENTS_START[self.arguments]})"
+
+    def naming(self, name: str) -> Piece:
+        """From a function's name to its arguments."""
+        usual = self.after_name.usual.replace(_NAME_AGAIN, name)
+        pattern = self.after_name.pattern.replace(_NAME_AGAIN, escaped(name))
+        return exact(name) + Piece(usual, pattern)
 
 
 _NAME = spaced('{"name": ') + exact('"')
@@ -75,6 +107,15 @@ def _json_list(opener: str) -> CallFormat:
     end = optional(spaced(', "id": ').pattern + f'"{_ID}"') + spaced("}")
     first = exact(opener) + spaced("[") + _NAME
     return CallFormat((opener,), first, _ARGUMENTS, end + spaced("]"), end + spaced(", ") + _NAME)
+
+
+def _glm_tags(space: str) -> CallFormat:
+    gap = Piece(space, GAP)
+    after_key = exact("</arg_key>") + gap + exact("<arg_value>")
+    tags = Tags(gap + exact("<arg_key>"), after_key, "</arg_value>", gap + exact("</tool_call>"))
+    return CallFormat(
+        ("<tool_call>",), exact("<tool_call>"), Piece(), Piece(), arguments="tags", tags=tags
+    )
 
 
 HERMES = CallFormat(  # Also Qwen 2.5 and 3, SmolLM3 and Granite 4.
@@ -90,6 +131,15 @@ QWEN_TAGS = CallFormat(
     spaced("\n</tool_call>"),
     arguments="tags",
 )
+GLM_4 = CallFormat(  # A call is a turn that has the function's name on its first line.
+    ("<|assistant|>",),
+    optional(escaped("<|assistant|>")),
+    exact("\n", " \n"),
+    Piece(),
+    after_bare_name=("\n", " \n"),
+    before_part=optional(escaped("<|assistant|>")),
+)
+GLM_4_5, GLM_4_7 = _glm_tags("\n"), _glm_tags("")
 GRANITE_3, MISTRAL_LIST = _json_list("<|tool_call|>"), _json_list("[TOOL_CALLS]")
 MISTRAL = CallFormat(
     ("[TOOL_CALLS]",),
@@ -152,12 +202,36 @@ HARMONY = CallFormat(  # gpt-oss. The recipient comes before or after the channe
     before_content=_FINAL,
     before_part=optional(escaped(_TURN)),
 )
+_TO_USER = " to=user<|message|>"
+MUSE = CallFormat(  # As in Harmony, each part of an answer is a message with a recipient.
+    (f"{_TURN} to=",),
+    exact(" to=", f"{_TURN} to="),
+    exact('<|message|><atem:function_calls>\n<atem:invoke name="')
+    + Piece(_NAME_AGAIN, _NAME_AGAIN)
+    + exact('">'),
+    spaced("\n</atem:function_calls>"),
+    arguments="tags",
+    tags=Tags(
+        Piece("\n", GAP) + exact('<atem:parameter name="'),
+        exact('">'),
+        "</atem:parameter>",
+        spaced("\n</atem:invoke>"),
+    ),
+    first_openers=(" to=",),
+    ignored=(_TURN, "<|eom|>", _TO_USER, _TURN + _TO_USER),
+    before_content=_TO_USER,
+    before_part=optional(escaped("<|eom|>")) + optional(escaped(_TURN)),
+)
 
 # By what gives each away in a chat template's source. An earlier one goes first.
 CALL_FORMATS = {
     "<|channel|>": HARMONY,
     "<|tool_call>": GEMMA_4,
+    "<atem:invoke": MUSE,
     "<parameter=": QWEN_TAGS,
+    "</arg_key><arg_value>": GLM_4_7,
+    "<arg_key>": GLM_4_5,
+    "在调用上述函数时": GLM_4,
     "<tool_call>": HERMES,
     "<|tool_call|>": GRANITE_3,
     "[ARGS]": MISTRAL,
@@ -170,6 +244,7 @@ CALL_FORMATS = {
 _THOUGHTS = {
     "<|channel|>": Thoughts("<|channel|>analysis<|message|>", "<|end|>"),
     "<|channel>": Thoughts("<|channel>thought", "<channel|>"),
+    " to=self<|message|>": Thoughts(" to=self<|message|>", "<|eom|>"),
     "[THINK]": Thoughts("[THINK]", "[/THINK]"),
     "think>": Thoughts("<think>", "</think>"),
 }

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
-from blockdraft.text.calls.formats import CALL_FORMATS, HERMES, CallFormat
+from blockdraft.text.calls.formats import CALL_FORMATS, GLM_4, HERMES, CallFormat
 from blockdraft.text.calls.writing import as_json, write_calls
 from blockdraft.text.template import ChatTemplate, Message, Messages
 
@@ -64,6 +64,21 @@ def with_written_calls(template: ChatTemplate, message: Message) -> Message:
     texts = [message["content"], write_calls(call_format(template) or HERMES, calls)]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return {**rest, "content": "\n".join(filter(None, texts))}
+
+
+def as_own_turns(template: ChatTemplate, messages: Messages) -> Messages:
+    """GLM-4's template takes each call as a turn with `metadata`, and results as observations."""
+    if call_format(template) is not GLM_4 or "metadata" not in template.source:
+        return messages
+    turns: list[Message] = []
+    for message in messages:
+        role = "observation" if message["role"] == "tool" else message["role"]
+        if message["content"].strip() or "tool_calls" not in message:
+            turns.append({"role": role, "content": message["content"]})
+        for function in (call["function"] for call in message.get("tool_calls", ())):
+            arguments = as_json(function["arguments"])
+            turns.append({"role": role, "metadata": function["name"], "content": arguments})
+    return turns
 
 
 def _sample_call(template: ChatTemplate) -> str:

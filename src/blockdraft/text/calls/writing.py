@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from blockdraft.text.calls.formats import GEMMA_QUOTE, CallFormat
+from blockdraft.text.calls.formats import GEMMA_QUOTE, CallFormat, Tags
 
 Call = tuple[str, Mapping[str, Any]]  # A function's name, and its arguments.
 
@@ -12,8 +13,8 @@ Call = tuple[str, Mapping[str, Any]]  # A function's name, and its arguments.
 def write_calls(form: CallFormat, calls: Sequence[Call]) -> str:
     start, end = form.before_name.usual, form.after_arguments.usual
     between = form.between.usual if form.between else f"{end}\n{start}"
-    write = _WRITERS[form.arguments]
-    texts = [name + form.after_name.usual + write(arguments) for name, arguments in calls]
+    write = partial(_tags, form.tags) if form.arguments == "tags" else _WRITERS[form.arguments]
+    texts = [form.naming(name).usual + write(arguments) for name, arguments in calls]
     return start + between.join(texts) + end
 
 
@@ -21,10 +22,13 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _tags(arguments: Mapping[str, Any]) -> str:
-    texts = {name: x if isinstance(x, str) else as_json(x) for name, x in arguments.items()}
-    tags = [f"\n<parameter={name}>\n{text}\n</parameter>" for name, text in texts.items()]
-    return "".join(tags) + "\n</function>"
+def _tags(tags: Tags, arguments: Mapping[str, Any]) -> str:
+    text = tags.start.usual
+    for name, value in arguments.items():
+        text += tags.before_key.usual + name + tags.after_key.usual + tags.padding
+        text += (value if isinstance(value, str) else as_json(value)) + tags.padding
+        text += tags.after_value
+    return text + tags.end.usual
 
 
 def _gemma(value: Any) -> str:
@@ -42,7 +46,6 @@ def _python(arguments: Mapping[str, Any]) -> str:
 
 _WRITERS: dict[str, Callable[[Mapping[str, Any]], str]] = {
     "json": as_json,
-    "tags": _tags,
     "gemma": _gemma,
     "python": _python,
 }

@@ -23,7 +23,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # Where a file does not
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # A file lacks generation_config.json's list of end tokens, so they are also known by their text.
 _ENDINGS = re.compile(
-    r"<\|(eot_id|eom_id|eot|im_end|end|endoftext|end_of_text|return|call)\|>"
+    r"<\|(eot_id|eom_id|eot|im_end|end|endoftext|end_of_text|return|call|observation)\|>"
     r"|<(end_of_turn|end_of_utterance|eos|EOT|turn\||\|tool_response)>"
     r"|<\uff5cend.of.sentence\uff5c>|<\|?(fim.pad|repo_?name|file_sep)\|?>"
 )

@@ -48,7 +48,7 @@ _RULES = {
     "smollm starcoder refact codeshell minerva-7b": Splitting((_DIGIT, _GPT2)),
     "command-r": Splitting((_DIGIT, _GPT2), composes=True),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": Splitting(_CL100K, whole_words=True, adds_bos=True),
-    "smaug-bpe glm4": Splitting(_CL100K, whole_words=True),  # SmolLM3.
+    "smaug-bpe glm4 chatglm-bpe": Splitting(_CL100K, whole_words=True),  # SmolLM3 and GLM.
     "dbrx": Splitting(_CL100K),  # Granite 4 and Phi-4.
     "stablelm2": Splitting((_by_letters(_DIGIT),)),
     "qwen2 deepseek-r1-qwen": Splitting((_by_letters(_DIGIT),), composes=True),
