@@ -133,6 +133,7 @@ AXES = rotary(mrope_section=[2, 2, 2])
 # For `made_with_vision`, since transformers has no class for their text alone.
 WITH_VISION = {"qwen2_vl": AXES, "qwen2_5_vl": AXES, "qwen3_vl": AXES}
 WITH_VISION["qwen3_vl_moe"] = AXES | EXPERTS
+WITH_VISION["muse_glimmer"] = {"sliding_window": 9, "post_norm_eps": 0.01, "qk_scale_factor": 1.7}
 VARIANTS = FAMILIES | {
     "tied": {"tie_word_embeddings": True},
     "biased": BIASED,
@@ -170,7 +171,12 @@ def made_with_vision(kind, **changes):
     text = tiny.SHAPE | WITH_VISION[kind] | changes
     vision = {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0], "embed_dim": 16}
     vision |= dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 16)
-    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    if kind == "muse_glimmer":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    adapter = {"out_hidden_size": 64, "projector_hidden_size": 16}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, **adapter
+    )
     torch.manual_seed(0)
     made = transformers.AutoModelForImageTextToText.from_config(config)
     for parameter in made.model.language_model.parameters():

@@ -236,7 +236,7 @@ def test_a_multimodal_model_runs_as_its_text_model(kind, text, vision, more, old
 
 @pytest.mark.parametrize("older_names", [True, False])
 @pytest.mark.parametrize("kind", WITH_VISION)
-def test_a_qwen_with_vision_runs_as_its_text_model(kind, older_names, tmp_path):
+def test_a_model_that_always_has_vision_runs_as_its_text_model(kind, older_names, tmp_path):
     tiny.save(made := made_with_vision(kind), tmp_path, save_original_format=older_names)
     if older_names and kind.startswith("qwen2"):  # As they were published.
         axes = {"rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 2, 2]}}

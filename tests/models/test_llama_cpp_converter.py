@@ -56,6 +56,7 @@ CONVERTIBLE = {
     **{kind: {"rms_norm_eps": 1e-12} for kind in ("qwen2_vl", "qwen2_5_vl")},  # llama.cpp takes 0.
     "qwen3.5 moe": SQUARE_STATES | rotary(mrope_section=[1, 1, 0], partial_rotary_factor=0.25),
     "qwen3 next": SQUARE_STATES,
+    "muse_glimmer": {"post_norm_eps": 1e-8},
     "lfm2 moe": {"routed_scaling_factor": 1.0},
     "glm": {"rms_norm_eps": 1e-5, "seq_length": 512},
 }
@@ -67,7 +68,7 @@ LEFT_OUT = (
     "lfm2 biased",
 )
 # llama.cpp cannot load these tiny models, or itself differs from transformers on them.
-NOT_COMPARED = (*LEFT_OUT, "smollm3", "phi 3", "qwen3.5", "gpt-oss")
+NOT_COMPARED = (*LEFT_OUT, "smollm3", "phi 3", "qwen3.5", "gpt-oss", "muse_glimmer")
 NOT_COMPARED += tuple(name for name in FAMILIES if name.startswith("gemma"))
 CASES = {name: (name, []) for name in VARIANTS if name not in LEFT_OUT}
 CASES |= {f"{x} fused": (x, ["--fuse-qkv"]) for x in (*FAMILIES, "biased") if x not in LEFT_OUT}

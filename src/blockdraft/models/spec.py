@@ -41,8 +41,12 @@ class Norm:
     eps: float
     offset: float = 0
 
+    @classmethod
+    def weightless(cls, size: int, eps: float) -> "Norm":
+        return cls("", size, eps, offset=1)
+
     def shapes(self) -> Shapes:
-        return {f"{self.module}.weight": (self.size,)}
+        return {f"{self.module}.weight": (self.size,)} if self.module else {}
 
 
 @dataclass(frozen=True)
@@ -213,6 +217,7 @@ class Layer:
     feed_forward: Branch[Mlp | Experts]
     from_input: InputBranch | None = None
     scale: Tensor | None = None  # One number, which multiplies all of x at the end.
+    norm: Norm | None = None  # Of x itself, at the start.
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class Packer:
         self._runtime, self._format_for, self._store = runtime, format_for, store
 
     def norm(self, norm: Norm) -> Floats:
+        if not norm.module:
+            return np.full(norm.size, norm.offset, np.float32)
         return self.checkpoint.floats(f"{norm.module}.weight") + np.float32(norm.offset)
 
     def tensor(self, tensor: Tensor) -> Floats:

@@ -24,7 +24,7 @@ _MULTIMODAL = {
     **dict.fromkeys(("llava", "llava_next"), "llama"),
     "llava_onevision": "qwen2",
     **{name: f"{name}_text" for name in ("gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
-    **{name: f"{name}_text" for name in (*_FLAT, "qwen3_vl", "qwen3_vl_moe")},
+    **{name: f"{name}_text" for name in (*_FLAT, "qwen3_vl", "qwen3_vl_moe", "muse_glimmer")},
 }
 _TEXT_TENSOR = re.compile(
     r"(?:model\.|language_model\.)*((?:layers|embed_tokens\w*|per_layer_\w+|\w*norm|lm_head)\..*)"
@@ -97,5 +97,5 @@ def _text_config(config: Fields) -> Fields:
     if kind in _FLAT and "text_config" not in config:
         return config.overlaid({"model_type": usual})
     text = config.nested("text_config").with_defaults({"model_type": usual})
-    tied = config.flag("tie_word_embeddings", not kind.startswith(("llava", "qwen")))
+    tied = config.flag("tie_word_embeddings", kind.startswith(("gemma", "mistral")))
     return text.overlaid({"tie_word_embeddings": tied or None})

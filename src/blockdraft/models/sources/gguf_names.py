@@ -53,6 +53,8 @@ def _mixer_names(mixer: Mixer) -> Names:
             names = {"attn_qkv": mixer.q}
         elif mixer.v != mixer.k:
             names["attn_v"] = mixer.v
+        if mixer.gate and mixer.gate.module != mixer.q.module:
+            names["attn_gate"] = mixer.gate
         names |= {"attn_q_norm": mixer.q_norm, "attn_k_norm": mixer.k_norm}
         return names | {"attn_output": mixer.o, "attn_sinks.weight": mixer.sinks}
     if isinstance(mixer, DeltaNet):

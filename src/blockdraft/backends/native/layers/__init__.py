@@ -26,8 +26,11 @@ class DecoderLayer:
             LayerInputBranch(spec.from_input, packer, index) if spec.from_input else None
         )
         self._scale = constant(packer.tensor(spec.scale)[0]) if spec.scale else None
+        self._norm = (packer.norm(spec.norm), spec.norm.eps) if spec.norm else None
 
     def record(self, program: Program, x: Activations) -> None:
+        if self._norm:
+            program.norm(x.residual, *self._norm, x.residual)
         self.mixer.record(program, x)
         self.feed_forward.record(program, x)
         if self._from_input:
