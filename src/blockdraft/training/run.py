@@ -84,6 +84,7 @@ class Run:
             "model's last layer": model.target.identity.last_fingerprint,
             "prompts": hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:16],
             "init": init and init.name,
+            "chat template": model.tokenizer.template_digest if model.replaces_template else None,
         }
         defaults = suited_settings(model, init.config.arch if init else settings.get("arch"))
         self.recipe = folder.open(inputs, settings, defaults)
