@@ -57,7 +57,8 @@ def main():
     if options.drafter != "lookup":
         size, runtime = tokenizer.inner.get_vocab_size(), Runtime(options.threads)
         models.append(load_draft_model(options.drafter, runtime, tokenizer, size))
-    recorded = islice(recordings(options.answers, tokenizer), options.limit)
+    if not (recorded := list(islice(recordings(options.answers, tokenizer), options.limit))):
+        raise BlockdraftError(f"{options.answers} gives no answer to replay; choose another file")
     tau = replay(FreeRows(models, options.rows), recorded)
     print(json.dumps({"tau": round(tau, 3)}) if options.json else f"τ {tau:.2f}")
 

@@ -61,7 +61,7 @@ def print_balance(target):
 def speeds(instances):
     command = [sys.executable, "-m", "blockdraft", "generate", "--json", "--max-tokens", "400"]
     command.append("Explain in detail how a bicycle works.")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     processes = [subprocess.Popen(command, **pipes) for _ in range(instances)]
     answers = [json.loads(process.communicate()[0]) for process in processes]
     return [len(answer["token_ids"]) / answer["decode_seconds"] for answer in answers]

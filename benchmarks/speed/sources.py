@@ -2,7 +2,8 @@
 
     python -m benchmarks.speed.sources PROMPTS... --model MODEL [--modes MODE...]
 
-Each prompt is prefilled once for all modes. A draft model's own reading of it counts as decoding.
+Each prompt is prefilled once for all modes. A draft model's own reading of it counts as decoding;
+as on a server, it may reuse a system prompt.
 A cell has the speed-up over the first mode, and τ. `drafter` and `draft_model` include lookup.
 """
 
@@ -65,8 +66,10 @@ def main():
     options = parser.parse_args()
     model = Model.load(options.model, Placement("native", quantize=options.quantize))
     names = {"draft_model": options.draft_model}
-    if "drafter" in options.modes:
-        names["drafter"] = model.find_drafter("auto").folder
+    if trained := "drafter" in options.modes and model.find_drafter("auto"):
+        names["drafter"] = trained.folder
+    else:
+        options.modes = [mode for mode in options.modes if mode != "drafter"]
     proposers = [model.proposer(names.get(mode, mode)) for mode in options.modes]
     asked = Options(max_tokens=options.max_tokens, temperature=options.temperature, seed=0)
     asked["thinking"] = options.thinking if model.tokenizer.has_thinking_switch else None

@@ -29,8 +29,8 @@ class ContextLengthError(BlockdraftError):
         self.tokens, self.limit = tokens, limit
 
 
-class Unavailable(BlockdraftError):
-    """A place has no file of the wanted kind, or cannot be reached to look for one."""
+class NoSuchGguf(BlockdraftError):
+    """A folder or a repository has no GGUF file of the wanted kind."""
 
 
 class Unsupported(BlockdraftError):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import tiny
+from ggufs import save_gguf
 from variants import VARIANTS
 
 from blockdraft import BlockdraftError
@@ -64,7 +65,24 @@ def test_a_hub_that_never_answers_is_not_waited_for(auto, monkeypatch):
     monkeypatch.setattr(automatic, "_PATIENCE", 0.01)
     models, (line,) = auto()
     never.set()
-    assert not models and line.count("cannot download") == 2
+    assert not models and line.count("did not answer in time") == 2
+
+
+def test_an_unreadable_cache_does_not_stop_the_model(auto, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("the cache is someone else's")
+
+    monkeypatch.setattr(hub, "cached_folder", refuse)
+    assert auto() == ([], ["drafting with lookup alone; the cache is someone else's"])
+
+
+def test_a_cached_gguf_draft_model_needs_no_hub(auto, model, reference, monkeypatch, tmp_path):
+    (snapshot := tmp_path / "models--o--r/snapshots/a").mkdir(parents=True)
+    (tmp_path / "models--o--r/refs").mkdir()
+    (tmp_path / "models--o--r/refs/main").write_text("a")
+    save_gguf(snapshot / "m-F32.gguf", reference)
+    monkeypatch.delattr(hub, "download")
+    assert model.proposer("o/r:F32").sources[-1].name == "draft_model"
 
 
 def test_short_of_memory_nothing_is_downloaded(auto, online, monkeypatch):

@@ -13,7 +13,9 @@ from blockdraft import LLM, BlockdraftError
 from blockdraft.api.loading import Model, Placement
 from blockdraft.draft_models.reader import Reader, Reading
 from blockdraft.draft_models.translation import Translation
+from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.propose.accounts import StudyAccount
+from blockdraft.engine.propose.sources.distribution import Distribution
 from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
@@ -123,12 +125,19 @@ def test_it_reads_only_a_window_of_a_long_text(model, folder, readings, monkeypa
     assert max(length for length, _ in readings) < 64 + 32
 
 
-@pytest.mark.parametrize(("salt", "reused"), [("a", 192), ("b", 0)])
-def test_a_later_turn_reuses_whole_blocks_of_its_own_salt(model, folder, readings, salt, reused):
-    proposer = model.proposer(folder, lookup=False)
-    first = tiny.run(model.target, proposer, Request(tiny.tokens(200), 20, cache_salt="a"))
-    readings.clear()
-    tiny.run(model.target, proposer, Request([*first.tokens, 5], 20, cache_salt=salt))
+@pytest.mark.parametrize(
+    ("salt", "megabytes", "shared", "reused"),
+    [("a", 8, 215, 206), ("a", 8, 205, 160), ("b", 8, 215, 0), ("a", 0, 215, 0)],
+)
+def test_a_later_turn_reuses_only_what_the_prefix_cache_would_show(
+    model, folder, readings, monkeypatch, salt, megabytes, shared, reused
+):
+    monkeypatch.setattr("blockdraft.draft_models.source._WINDOW", 256)
+    proposer, prefixes = model.proposer(folder, lookup=False), PrefixCache(megabytes << 20)
+    text = [*tiny.tokens(205), tiny.START, *tiny.tokens(20, 1)]
+    for prompt, own in [(text, "a"), ([*text[:shared], tiny.MASK], salt)]:
+        readings.clear()
+        tiny.run(model.target, proposer, Request(prompt, 20, cache_salt=own), prefixes=prefixes)
     length, rows = readings[0]
     assert length - rows == reused
 
@@ -139,7 +148,13 @@ def test_the_first_token_does_not_wait_for_it(folder, readings):
 
 
 @pytest.mark.parametrize(
-    ("part", "method"), [(Reader, "_run"), (Translation, "extend"), (Translation, "following")]
+    ("part", "method"),
+    [
+        (Reader, "_run"),
+        (Translation, "extend"),
+        (Translation, "following"),
+        (Distribution, "evidence"),
+    ],
 )
 def test_its_failure_ends_no_request(folder, drafts, readings, caplog, part, method):
     def fail(*_):
@@ -162,7 +177,7 @@ def test_logits_that_are_not_finite_end_no_request(folder, caplog, tmp_path):
 
 
 def test_what_cannot_draft_is_refused_by_name(model, folder, tmp_path):
-    with pytest.raises(BlockdraftError, match="is a language model"):
+    with pytest.raises(BlockdraftError, match="is not a trained drafter"):
         model.proposer(folder, paper=True)
     tiny.edit_json(tiny.save(tiny.model(), tmp_path) / "config.json", model_type="gpt2")
     with pytest.raises(BlockdraftError, match="cannot draft"):

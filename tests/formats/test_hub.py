@@ -166,7 +166,7 @@ def test_what_came_from_an_earlier_commit_is_found_without_the_hub(hub):
     assert found["o/r:Q8_0"].parent.name == hub.commit
     hub.down = True
     assert {name: locate(name) for name in found} == found
-    assert download_size("o/r", 0) is None
+    assert download_size("o/r") is None
 
 
 def test_another_branch_does_not_stand_in_for_the_main_one(hub):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from blockdraft.api.automatic import Choice, obtain
-from blockdraft.api.source import Source
+from blockdraft.api.source import TOKENIZER_FILES, Source
 from blockdraft.backends.memory import require_room
 from blockdraft.backends.native.drafter import NativeDrafter
 from blockdraft.backends.native.precision import Precision
@@ -85,7 +85,12 @@ class Drafting:
 
     def draft_model(self, name: Name) -> DraftModelSource:
         """It runs on the native back end, wherever the target does."""
-        runtime = self.target.runtime if isinstance(self.target, NativeTarget) else Runtime()
+        if isinstance(self.target, NativeTarget):
+            runtime = self.target.runtime
+        else:
+            import torch
+
+            runtime = Runtime(torch.get_num_threads())
         return load_draft_model(name, runtime, self.tokenizer, self.target.vocab_size)
 
     @property
@@ -103,13 +108,17 @@ class Drafting:
             choices.append(Choice(repo, partial(self.block_source, repo), repo))
         if small := self.usual_draft_model:
             load = partial(self.draft_model, small.repo)
-            choices.append(Choice(small.title, load, small.repo, small.memory, small.download))
+            choices.append(
+                Choice(small.title, load, small.repo, TOKENIZER_FILES, small.memory, small.download)
+            )
         return obtain(choices, lookup=lookup)
 
     def _named(self, name: Name) -> list[GuessSource]:
         if name == "lookup":
             return []
-        return [self.draft_model(name) if is_language_model(name) else self.block_source(name)]
+        if is_language_model(name, self.target.identity):
+            return [self.draft_model(name)]
+        return [self.block_source(name)]
 
     def _checked(self, checkpoint: DrafterCheckpoint) -> DrafterCheckpoint:
         checkpoint.check_shape(self.target.identity)

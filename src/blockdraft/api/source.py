@@ -21,11 +21,11 @@ from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 # What decides a folder's answers, beside its weights. Other files may come and go.
 _DECISIVE_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
-    *(*_TOKENIZER_FILES, "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+    *(*TOKENIZER_FILES, "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *("special_tokens_map.json", "chat_template.j*", "additional_chat_templates/*.jinja"),
 )
 _ENCODER = re.compile(r"bert|mpnet|t5encoder|embed(ding)?$")  # As part of an architecture's name.
@@ -53,7 +53,7 @@ class Source:
     def tokenizer(self, template: str | None = None) -> Tokenizer:
         if self.gguf:
             return Tokenizer.from_gguf(self.gguf, template)
-        return Tokenizer.load(self._first_with(*_TOKENIZER_FILES), template)
+        return Tokenizer.load(self._first_with(*TOKENIZER_FILES), template)
 
     def sampling_defaults(self) -> dict[str, float]:
         return sampling_defaults(self.gguf or self._first_with("generation_config.json"))
@@ -64,7 +64,7 @@ class Source:
 
 
 def _locate(name: str | os.PathLike[str], needs_tokenizer: bool = True) -> Path:
-    return locate(name, _TOKENIZER_FILES, vet=partial(_vet, name, needs_tokenizer))
+    return locate(name, TOKENIZER_FILES, vet=partial(_vet, name, needs_tokenizer))
 
 
 def _vet(name: object, needs_tokenizer: bool, remote: Path | GgufFile) -> None:

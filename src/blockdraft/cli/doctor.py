@@ -60,7 +60,7 @@ def _examine(
     model: Model, name: str, prompts: Sequence[Conversation], thinking: bool | None
 ) -> Diagnosis:
     """A trained drafter comes first, since far more can be wrong with it."""
-    if name not in ("auto", "lookup", "none") and is_language_model(name):
+    if name not in ("auto", "lookup", "none") and is_language_model(name, model.target.identity):
         return examine_draft_model(model, model.drafting.draft_model(name), prompts, thinking)
     checkpoint = model.find_drafter(name)
     if name == "auto" and not checkpoint and (small := model.drafting.automatic(trained=False)):

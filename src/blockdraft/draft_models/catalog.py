@@ -10,7 +10,7 @@ class DraftModel(NamedTuple):
     smallest_target: float  # In weights that one token passes through.
     memory: int  # Bytes.
     download: int
-    tau: float  # Of one greedy chain on chat, as `train` measures its own drafters.
+    tau: float  # With lookup and five rows a pass, on a larger model's recorded chat.
 
     @property
     def title(self) -> str:
@@ -18,7 +18,7 @@ class DraftModel(NamedTuple):
 
 
 _LARGEST_FIRST = (
-    DraftModel("HuggingFaceTB/SmolLM2-360M-Instruct", 20e9, 400_000_000, 727_000_000, 2.7),
+    DraftModel("HuggingFaceTB/SmolLM2-360M-Instruct", 20e9, 400_000_000, 727_000_000, 2.6),
     DraftModel("HuggingFaceTB/SmolLM2-135M-Instruct", 1e9, 200_000_000, 272_000_000, 2.4),
 )
 

@@ -1,5 +1,6 @@
 """A draft model as a source of guesses: what it reads of each job, and what it keeps."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from blockdraft.draft_models.reader import Memory, Reader, Reading
 from blockdraft.draft_models.spelling import share_ids
 from blockdraft.draft_models.transcript import SharedIds, Transcript
 from blockdraft.draft_models.translation import Translation, Translator
-from blockdraft.engine.prefixes import BLOCK
+from blockdraft.engine.prefixes import block_ends
 from blockdraft.engine.propose.sources.base import Evidence, Gram, GuessSource, Opinion
 from blockdraft.engine.propose.sources.distribution import Distribution
 from blockdraft.engine.request import Job
@@ -65,6 +66,8 @@ class DraftModelSource(GuessSource):
             self._new_transcript = partial(Translation, translator)
         self._longest = min(_LONGEST_BRANCH, model.max_positions // 4)
         self._window = min(_WINDOW, model.max_positions - self._longest)
+        self._start = self._window // 8
+        self._control_tokens = list(own.control_tokens)
         self._texts: dict[Job, _Text] = {}
         self._kept = deque[tuple[Hashable, Memory]](maxlen=_KEPT)
 
@@ -102,12 +105,13 @@ class DraftModelSource(GuessSource):
             branch = transcript.unread(path[1:])
             if branch is not None and len(branch) <= self._longest:
                 settled, scored = self._in_view(text), transcript.unknown(branch)
-                text.memory = text.memory or self._recalled(job.request.cache_salt, settled)
-                readings.append(Reading(text.memory, [*settled, *branch], scored, len(settled) - 1))
-                asked.append((transcript, branch))
+                memory, text.memory = text.memory or self._recalled(job, settled), None
+                readings.append(Reading(memory, [*settled, *branch], scored, len(settled) - 1))
+                asked.append((text, branch))
         results, rows = self.reader.read(readings)
-        for (transcript, branch), own in zip(asked, results, strict=True):
-            transcript.learn(branch, own)
+        for (text, branch), reading, own in zip(asked, readings, results, strict=True):
+            text.transcript.learn(branch, own)
+            text.memory = reading.memory  # Only now, so that a failed pass leaves none to be kept.
         return rows
 
     def _updated(self, job: Job) -> _Text:
@@ -127,15 +131,24 @@ class DraftModelSource(GuessSource):
 
     def _in_view(self, text: _Text) -> list[int]:
         """Cut the settled tokens down. The cuts of a conversation's turns fall in one place."""
-        settled, start, stride = text.transcript.settled, self._window // 8, self._window // 2
+        settled, stride = text.transcript.settled, self._window // 2
         del settled[text.read : -_LONGEST_GAP]
         if (excess := len(settled) - self._window) > 0:
-            del settled[start : start + -(-excess // stride) * stride]
+            del settled[self._start : self._start + math.ceil(excess / stride) * stride]
         text.read = len(settled)
         return settled
 
-    def _recalled(self, salt: Hashable, tokens: list[int]) -> Memory:
-        """Reuse ends at a whole block, for the reason that `engine/prefixes.py` gives."""
-        own = (memory for kept_salt, memory in self._kept if kept_salt == salt)
-        like = max(own, key=lambda memory: memory.shares(tokens), default=None)
-        return self.reader.new_memory(like, like.shares(tokens) // BLOCK * BLOCK if like else 0)
+    def _recalled(self, job: Job, tokens: list[int]) -> Memory:
+        """A saving shows in the time, so reuse follows the rules of the target's prefix cache."""
+        own = [pair for pair in self._kept if pair[0] == job.request.cache_salt]
+        if not (own and job.cached_tokens):
+            return self.reader.new_memory()
+        controls = np.flatnonzero(np.isin(tokens, self._control_tokens)) + 1
+        # The text may have been cut after its start, so a block begins there too.
+        ends = block_ends(np.append(controls, self._start), self._window)
+        ends = ends[(ends != self._start) | np.isin(ends, controls)]
+        lengths = [int(ends[ends <= memory.shares(tokens)][-1]) for _, memory in own]
+        salt, like = own[lengths.index(length := max(lengths))]
+        if 2 * length > len(like.tokens):  # This job goes on from it, and will take its place.
+            self._kept.remove((salt, like))
+        return self.reader.new_memory(like, length)

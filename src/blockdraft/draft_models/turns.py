@@ -13,6 +13,7 @@ from blockdraft.errors import BlockdraftError
 from blockdraft.text.tokenizer import Tokenizer
 
 _CONTENT = "Qzq"
+_START, _END = 1 << 10, 1 << 13  # Bytes.
 
 
 class Turns:
@@ -30,18 +31,27 @@ class Turns:
         draft, (opening, *parts) = self._draft, self._openers.split(prompt)
         roles, texts = ["system", *map(self._roles.get, parts[::2])], [opening, *parts[1::2]]
         if roles[-1] == "assistant":
-            contents = [self._markers.sub(b"", x).decode(errors="replace") for x in texts[:-1]]
+            contents = [self._plain(x).decode(errors="replace") for x in texts[:-1]]
             contents[0] = contents[0].lstrip().removeprefix("system")
             turns = zip(roles, map(str.strip, contents), strict=False)
             messages = [{"role": role, "content": text} for role, text in turns if text]
             with suppress(BlockdraftError):
                 return draft.encode(messages, thinking=_no_thinking(draft)), texts[-1]
         start = draft.encode_text("", add_special_tokens=True) or draft.encode_text("\n")
-        return start, self._markers.sub(b"", prompt)
+        return start, self._plain(prompt)
+
+    def _plain(self, text: bytes) -> bytes:
+        """Without turn markers, and without more of its middle than a draft model could see."""
+        if len(text) > _START + _END:
+            text = text[:_START] + text[-_END:]
+        return self._markers.sub(b"\n", text)
 
 
 def _openers(tokenizer: Tokenizer, spelling: Spelling) -> dict[bytes, str]:
-    """What a sample conversation has before both of its questions, and after both."""
+    """What a sample conversation has before both of its questions, and after both.
+
+    In ChatML, those are `<|im_start|>user\\n` and `<|im_end|>\\n<|im_start|>assistant\\n`.
+    """
     messages = [{"role": role, "content": _CONTENT} for role in ("user", "assistant", "user")]
 
     def gaps(thinking: bool | None) -> list[Gram]:
@@ -51,10 +61,12 @@ def _openers(tokenizer: Tokenizer, spelling: Spelling) -> dict[bytes, str]:
     first, answer, question, last = gaps(_no_thinking(tokenizer))
     ends = (question[start:] for start in range(len(question) + 1))
     asks = next(end for end in ends if spelling.text(first).endswith(spelling.text(end)))
+    marked = (n for n, token in enumerate(asks) if token in tokenizer.turn_markers)
+    asks = asks[next(marked, 0) :]
     answers = last[: min(shared_length(last, other) for other in (answer, gaps(None)[-1]))]
     # All of `last` may hold an empty thought, which would only puzzle the draft model.
     roles = [(asks, "user"), (answers, "assistant"), (last, "assistant")]
-    return {text: role for tokens, role in roles if (text := spelling.text(tokens)).strip()}
+    return {text: role for tokens, role in roles if (text := spelling.text(tokens).lstrip())}
 
 
 def _no_thinking(tokenizer: Tokenizer) -> bool | None:

@@ -64,8 +64,10 @@ def find_drafter(name: str | os.PathLike[str], target: Identity) -> DrafterCheck
     if name in ("none", "lookup"):
         return None
     if name != "auto":
-        if is_language_model(name):
-            raise BlockdraftError(f"{name} is a language model; name a trained drafter here")
+        if is_language_model(name, target):
+            raise BlockdraftError(
+                f"{name} is not a trained drafter, and this needs one; name another"
+            )
         return DrafterCheckpoint(name)
     local = local_drafter(target)
     if local or not (pair := published_drafter(target)):

@@ -16,12 +16,13 @@ from blockdraft.drafters import llama_cpp, speculators
 from blockdraft.drafters.config import CONFIDENCE, OWN_EMBEDDING, OWN_HEAD, DrafterConfig
 from blockdraft.drafters.spellings import standardised
 from blockdraft.drafters.tensors import FolderTensors
-from blockdraft.errors import BlockdraftError, Unavailable, Unsupported
+from blockdraft.errors import BlockdraftError, NoSuchGguf, Unsupported
 from blockdraft.files import write_json
 from blockdraft.formats.fields import Fields
-from blockdraft.formats.gguf.choice import drafters_in
+from blockdraft.formats.gguf.choice import MODELS, drafters_in
 from blockdraft.formats.gguf.reader import GgufFile
 from blockdraft.formats.hub import locate
+from blockdraft.formats.hub_cache import cached_gguf
 from blockdraft.formats.safetensors import WEIGHTS, save_tensors
 from blockdraft.models.identity import Identity, Tables
 
@@ -196,12 +197,17 @@ class DrafterCheckpoint:
         )
 
 
-def is_language_model(name: str | os.PathLike[str]) -> bool:
+def is_language_model(name: str | os.PathLike[str], target: Identity) -> bool:
     """Whether `--drafter` names an ordinary model, which is then a draft model."""
+    (repo, _, tag), wanted = os.fspath(name).partition(":"), drafters_in(os.fspath(name))
+    # The hub need not be asked about a cached model, but the target's own may lie beside a drafter.
+    is_cached = cached_gguf(repo, tag, MODELS) and not cached_gguf(repo, tag, wanted)
+    if is_cached and repo != target.name.partition(":")[0]:
+        return True
     try:
-        path = locate(name, wanted=drafters_in(os.fspath(name)))
-    except Unavailable:
-        path = locate(name)
+        path = locate(name, wanted=wanted)
+    except NoSuchGguf:
+        return True
     if path.is_file():
         return GgufFile(path).metadata.get("general.architecture") != llama_cpp.ARCHITECTURE
     config = Fields.read(path / "config.json")

@@ -57,7 +57,7 @@ class PrefixCache:
             return
         tokens = np.array(job.tokens[: cache.length + 1])  # With the one that ended the answer.
         controls = np.flatnonzero(np.isin(tokens, self._control_tokens)) + 1
-        boundaries = _blocks(controls, len(tokens))
+        boundaries = block_ends(controls, len(tokens))
         # Which entries are dropped can be probed too, so that also turns on boundaries alone.
         question = _question(job, controls) or int(boundaries[-1]) or len(tokens) + 1
         whole = [len(request.prompt), cache.length]  # To match these is to know all of it.
@@ -78,7 +78,7 @@ class PrefixCache:
         """
         prompt = np.array(job.request.prompt)
         controls = np.flatnonzero(np.isin(prompt, self._control_tokens)) + 1
-        blocks = _blocks(controls, len(prompt))
+        blocks = block_ends(controls, len(prompt))
         last = _question(job, controls) or int(blocks[-1])
         ends = [
             x for x in controls.tolist() if x < last and prompt[x - 1] in job.request.eos_tokens
@@ -111,7 +111,7 @@ class PrefixCache:
                 return
 
 
-def _blocks(controls: Ints, length: int) -> Ints:
+def block_ends(controls: Ints, length: int) -> Ints:
     """Zero, the end of each control token, and the ends of the whole blocks that follow these."""
     starts = np.zeros(length + 1, np.int64)
     starts[controls] = controls

@@ -4,14 +4,13 @@ import contextlib
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import Future, as_completed, wait
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from blockdraft.errors import BlockdraftError, Unavailable, first_line
+from blockdraft.errors import BlockdraftError, first_line
 from blockdraft.formats.binary import kind_of
 from blockdraft.formats.gguf.choice import DEFAULT_TYPES, MODELS, Wanted, choose_gguf
 from blockdraft.formats.gguf.reader import GgufFile, is_gguf, part_names
@@ -98,18 +97,22 @@ def _is_hub_id(repo: str) -> bool:
     return not repo.lower().endswith(_WEIGHT_SUFFIXES)
 
 
-def download_size(repo: str, deadline: float) -> int | None:
+def download_size(
+    repo: str, needs: Sequence[str] = (), patience: float | None = None
+) -> int | None:
     """The bytes of a repository's weights: None if they are here, and 0 if the hub does not say.
 
-    It gives up at `deadline`, on the monotonic clock, even if a name server hangs.
+    After `patience` seconds it raises TimeoutError, even if a name server hangs.
     """
-    if cached_folder(repo):
+    if cached_folder(repo, needs):
         return None
     from huggingface_hub import HfApi
 
     info = _begin(lambda: HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS, files_metadata=True))
+    if not wait([info], patience).done:
+        raise TimeoutError
     with _reaching(repo):
-        files = info.result(deadline - time.monotonic()).siblings or ()
+        files = info.result().siblings or ()
     return sum(x.size or 0 for x in files if x.rfilename.endswith(".safetensors"))
 
 
@@ -227,7 +230,7 @@ def _reaching(repo: str) -> Iterator[None]:
                 f"{repo} is not a folder, and the hub has no such model open to you; "
                 "check the name, or run `hf auth login` if it is gated"
             ) from error
-        raise Unavailable(
+        raise BlockdraftError(
             f"cannot download {repo} ({first_line(error)}); "
             "check the connection, or give a local folder"
         ) from error

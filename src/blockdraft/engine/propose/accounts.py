@@ -36,9 +36,7 @@ class Account:
         self.gain = 0.0  # The tokens that it adds to this step, net of the price of their rows.
         self._budget = budget
         self._each = 0.0  # A step's cost for one job.
-        self._surplus = (
-            self._PATIENCE.hope
-        )  # A fading mean of its gain, net of the price of its time.
+        self._surplus = self._PATIENCE.hope  # Its recent gain, net of the price of its time.
         self._rest = self._rest_left = 0
 
     def wakes(self) -> bool:

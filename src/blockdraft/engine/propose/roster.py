@@ -28,20 +28,23 @@ class Member:
         self._has_failed = False
 
     def call(self, method: Callable[P, T], *args: P.args, **named: P.kwargs) -> T | None:
-        """After a failure it cannot be trusted with the open jobs, but it may try later ones."""
         started = time.perf_counter()
         try:
             return method(*args, **named)
         except Exception as error:
-            if not self._has_failed:
-                name, cause = self.source.name.replace("_", " "), first_line(error)
-                logger.warning("decoding goes on without the %s, which failed: %s", name, cause)
-            self._has_failed = True
-            for job in list(self.jobs):
-                self.close(job)
+            self.fail(error)
             return None
         finally:
             self.seconds += time.perf_counter() - started
+
+    def fail(self, error: Exception) -> None:
+        """It cannot be trusted with the open jobs any more, but it may try later ones."""
+        if not self._has_failed:
+            name, cause = self.source.name.replace("_", " "), first_line(error)
+            logger.warning("decoding goes on without the %s, which failed: %s", name, cause)
+        self._has_failed = True
+        for job in list(self.jobs):
+            self.close(job)
 
     def close(self, job: Job) -> None:
         if job in self.jobs:
@@ -68,7 +71,7 @@ class Roster(Proposer):
             member.close(job)
 
     def held_bytes(self, job: Job) -> int:
-        return sum(x.source.held_bytes(job) for x in self._members if job in x.jobs)
+        return sum(x.call(x.source.held_bytes, job) or 0 for x in self._members if job in x.jobs)
 
     def observe(self, job: Job, tokens: Sequence[int], features: Features) -> None:
         for member in self._members:

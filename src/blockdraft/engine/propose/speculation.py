@@ -61,11 +61,9 @@ class TreeProposer(Roster):
         forest = Forest(jobs, budget, limit, self._rate, forks=self._forks)
         running = [pair for pair in self.accounts.items() if pair[0].active]
         for member, account in running:
-            account.gain = (
-                0
-                if member.source.studies
-                else forest.gain - forest.gain_without(member.source.name)
-            )
+            account.gain = 0
+            if not member.source.studies:
+                account.gain = forest.gain - forest.gain_without(member.source.name)
         for member, account in running:
             while isinstance(account, StudyAccount) and self._study(member, account, forest):
                 pass
@@ -115,7 +113,13 @@ class TreeProposer(Roster):
                     break
         if not opinions:
             return []
-        rating = self.calibrator.rate(opinions, greedy=node.job.request.sampling.greedy)
+        try:
+            rating = self.calibrator.rate(opinions, greedy=node.job.request.sampling.greedy)
+        except Exception as error:  # Nothing shows which of the opinions raised it.
+            for member in self._members:
+                if member.source in opinions:
+                    member.fail(error)
+            return []
         node.ratings[rating.mix] = rating
         return rating.guesses
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from blockdraft.errors import BlockdraftError, Unavailable
+from blockdraft.errors import BlockdraftError, NoSuchGguf
 from blockdraft.formats.gguf.reader import part_names
 
 DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
@@ -55,9 +55,7 @@ def choose_gguf(files: Sequence[str], tag: str, place: str | Path, wanted: Wante
     if name := matching_gguf(files, tag, wanted):
         return name
     if not (models := _named(files, wanted)):
-        raise Unavailable(
-            f"{place} has no {wanted.noun} in GGUF; check the name, or drop its :TYPE"
-        )
+        raise NoSuchGguf(f"{place} has no {wanted.noun} in GGUF; check the name, or drop its :TYPE")
     kinds = sorted({(_TYPE.findall(name) or [name])[-1] for name in models})
     raise BlockdraftError(
         f"{place} has no {tag or ' or '.join(DEFAULT_TYPES)} file; "
