@@ -17,7 +17,7 @@ from blockdraft.text.prompts.layouts import MAX_ROW_CHARACTERS, PROMPT_FIELDS, f
 
 logger = logging.getLogger(__name__)
 
-FENCE = re.compile(r"```\w*")  # A file copied from a chat or a page has these around it.
+FENCE = re.compile(r"`{3,}\w*")  # A file copied from a chat or a page has these around it.
 _MAX_TITLE_ROWS = 10
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # A single column shows no delimiter, so its commas are text.
@@ -81,19 +81,38 @@ def _header(path: Path, lines: list[_Line]) -> tuple[int, str]:
         logger.info("%s, line %d: taking %r as the header", path, lines[0].number, name)
         return lines[0].number, _NO_DELIMITER
     (place, delimiter), *later = found
-    if later and len(names := lines[place].names(delimiter)) == 1:  # It may be a title itself.
-        heads_table = later[0][1] != _NO_DELIMITER and _follows_titles(lines, *later[0])
-        if heads_table or names == ["prompts"]:
-            place, delimiter = later[0]
+    names = lines[place].names(delimiter)
+    if later and len(names) == 1 and _is_title(path, lines, names[0], *later[0]):
+        place, delimiter = later[0]
     top = lines[place].number
     if place and not _follows_titles(lines, place, delimiter):
-        raise BlockdraftError(
-            f"{path}, line {lines[0].number}: this may be the header, or line {top}; "
-            "name the prompts' column prompt, and remove any lines above the header"
-        )
+        raise _doubt(path, lines[0], lines[place])
     if place:
         logger.info("%s: skipping the title above line %d", path, top)
     return top, delimiter
+
+
+def _is_title(path: Path, lines: list[_Line], name: str, rival: int, delimiter: str) -> bool:
+    """Whether a field's `name`, alone on its line, gives way to a later line that names one."""
+    if name == "prompts":
+        return True
+    if delimiter == _NO_DELIMITER or not _follows_titles(lines, rival, delimiter):
+        return False
+    others = lines[rival].names(delimiter)
+    if "prompt" in others and all(map(_ONE_WORD.fullmatch, others)):
+        return True
+    if name == "prompt":  # The errors advise this name.
+        return False
+    if not _is_set_apart(lines, rival):
+        raise _doubt(path, lines[0], lines[rival])
+    return True
+
+
+def _doubt(path: Path, first: _Line, second: _Line) -> BlockdraftError:
+    return BlockdraftError(
+        f"{path}, line {first.number}: this may be the header, or line {second.number}; "
+        "name the prompts' column prompt, and remove any lines above the header"
+    )
 
 
 def _naming(line: _Line) -> str | None:
@@ -102,13 +121,20 @@ def _naming(line: _Line) -> str | None:
     return max(fits, key=lambda x: len(line.cells(x)), default=None)
 
 
+def _is_set_apart(lines: list[_Line], place: int) -> bool:
+    """Whether a blank line comes before this one, and none after."""
+    number, below = lines[place].number, lines[place + 1 : place + 2]
+    return number > lines[place - 1].number + 1 and all(x.number == number + 1 for x in below)
+
+
 def _follows_titles(lines: list[_Line], place: int, delimiter: str) -> bool:
     titles, header, below = lines[:place], lines[place], lines[place + 1 : place + 2]
     names, width = header.names(delimiter), len(header.cells(delimiter))
     if "prompt" not in names and not all(map(_HEADING.fullmatch, names)):
         return False
-    if header.number > titles[-1].number + 1 and all(x.number == header.number + 1 for x in below):
-        return True  # A blank line sets them apart.
+    if _is_set_apart(lines, place):  # But several single words may be a list with an empty cell.
+        are_words = place > 1 and all(_ONE_WORD.fullmatch(x.text.strip()) for x in titles)
+        return width > 1 or names == ["prompt"] or not are_words
     # A cell of several lines leaves a quote open, and hides the cells after it.
     if any(len(x.cells(delimiter)) != width and x.text.count('"') % 2 == 0 for x in below):
         return False
