@@ -114,6 +114,12 @@ def request_for(model: Model, tokens: Sequence[int], options: Options, begun: st
     )
 
 
+def model_rules(model: Model) -> list[Rule]:
+    """Those that hold for every request, whatever its options."""
+    suppressed = model.target.identity.suppressed_tokens
+    return [Bias(dict.fromkeys(suppressed, -math.inf))] if suppressed else []
+
+
 def _given(options: Options) -> dict[str, Any]:
     for name in options:
         if name not in Options.__annotations__:
@@ -159,8 +165,7 @@ def _rules(model: Model, prompt: Sequence[int], given: dict[str, Any], begun: st
             _within("a token in logit_bias", token, 0, vocab_size - 1, Integral)
             _within("a value in logit_bias", bias, -100, 100)
         rules.append(Bias(biases))
-    if suppressed := model.target.identity.suppressed_tokens:
-        rules.append(Bias(dict.fromkeys(suppressed, -math.inf)))
+    rules += model_rules(model)
     if "json_schema" in given:
         require_extra("serve", "a JSON schema", "llguidance")
         from blockdraft.text.grammar import Grammar, vocabulary_of

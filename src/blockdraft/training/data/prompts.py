@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from blockdraft.api.loading import Model
+from blockdraft.api.options import model_rules
 from blockdraft.engine.request import Request
 from blockdraft.engine.sampling import Sampling
 from blockdraft.errors import BlockdraftError
@@ -55,7 +56,7 @@ class PromptSource:
             length, ends = recipe.answer_tokens, model.eos_tokens
             if recipe.runs_on(number):
                 length, ends = recipe.long_tokens, frozenset()
-            yield number, Request(tokens, length, recipe.sampling(number), ends)
+            yield number, Request(tokens, length, recipe.sampling(number), ends, model_rules(model))
 
     def _is_due(self, number: int) -> bool:
         is_ours = self._recipe.answerer(number, self._processes.size) == self._processes.rank
@@ -91,7 +92,7 @@ class PromptSource:
         def request(number: int) -> tuple[int, Request]:
             sampling = Sampling(1.0, top_k=200, seed=1 << 63 | recipe.seed << 32 | number)
             begun = opening + leads[number % len(leads)]
-            return number, Request(begun, length, sampling, model.eos_tokens)
+            return number, Request(begun, length, sampling, model.eos_tokens, model_rules(model))
 
         numbers = range(recipe.answers) if recipe.answers else count()
         requests = (request(number) for number in numbers if self._is_due(number))
