@@ -166,6 +166,7 @@ def test_the_model_is_told_of_an_image_in_a_result(actor, path, size):
     [
         (RESPONSES, {"type": "web_search", "external_web_access": True}),
         (RESPONSES, {"type": "web_search_preview"}),
+        (CHAT, {"type": "web_search", "web_search": {"enable": True}}),
         (MESSAGES, {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}),
     ],
 )

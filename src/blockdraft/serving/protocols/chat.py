@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from blockdraft.api.loading import Model
 from blockdraft.api.options import Options
@@ -18,6 +18,8 @@ from blockdraft.serving.protocols.conversation import (
     Mode,
     Offer,
     Text,
+    WebSearch,
+    any_web_search,
     text_of,
     tool_call,
 )
@@ -99,7 +101,7 @@ class ChatBody(Conversation, ChoicesBody):
     messages: Turns[Message]
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: Toolbox[Tool] = Field([])
+    tools: Toolbox[Annotated[Tool | WebSearch, ByType, BeforeValidator(any_web_search)]] = Field([])
     tool_choice: Mode | Annotated[Tool | AllowedChoice, ByType] = "auto"
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -129,7 +131,8 @@ class ChatBody(Conversation, ChoicesBody):
         return continues
 
     def _offer(self) -> Offer:
-        functions, choice = [tool.function for tool in self.tools], self.tool_choice
+        functions = [tool.function for tool in self.tools if isinstance(tool, Tool)]
+        choice = self.tool_choice
         if isinstance(choice, Tool):
             return Offer(functions, "required", [choice.function.name], parallel=False)
         if isinstance(choice, AllowedChoice):
