@@ -431,6 +431,28 @@ def test_each_tool_keeps_its_own_definitions():
     assert [bool(write(answer, calls([("g", {"a": x})]))) for x in "fg"] == [True, False]
 
 
+@pytest.mark.parametrize("as_tokens", [True, False])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Wrap it in <tool_call> tags.",
+        'Like `<tool_call>{"name": ...}</tool_call>`.',
+        'The tag "<tool_call>" (<tool_call>) or **<tool_call>**',
+        "It begins with <tool_call>",
+    ],
+)
+def test_a_tag_in_a_sentence_is_not_forced_into_a_call(text, as_tokens):
+    answer = answer_format("hermes", as_tokens=as_tokens)
+    assert played(answer, text) == [("content", text)]
+    assert played(answer, f"{text} {HERMES}") == [("content", text), PARIS]
+    assert write(answer, f"{text} {WRONG}")
+
+
+@pytest.mark.parametrize("before", ["", " ", "So.", "So:\n", "<think>Hm</think> ", f"{HERMES} "])
+def test_any_other_tag_opens_a_call_to_a_listed_tool(before):
+    assert write(answer_format("hermes"), before + HERMES.replace("get", "put"))
+
+
 def test_text_that_is_cut_off_is_kept():
     answer = answer_format("hermes")
     assert read(answer, 'See <tool_call>\n{"na') == [("content", 'See <tool_call>\n{"na')]

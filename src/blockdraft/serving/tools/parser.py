@@ -10,6 +10,8 @@ from blockdraft.serving.tools.arguments import JsonReader, Reader, reader_for
 from blockdraft.serving.tools.syntax import Syntax
 from blockdraft.text.stream import StopStrings
 
+_BEFORE_WORD = tuple(" `'\"(*")
+
 
 class Span(NamedTuple):
     """`call` begins one, and holds its name. `arguments` adds JSON to the latest call."""
@@ -27,6 +29,7 @@ class Parser:
         self._syntax = syntax
         self._step = self._text
         self._buffer = self._opener = ""
+        self._previous = ""  # The character before the buffer.
         self._spans: list[Span] = []
         self._reader: Reader = JsonReader()
         self._call: list[str] = []  # The text that the open call has taken.
@@ -46,7 +49,7 @@ class Parser:
     @property
     def open_call(self) -> str:
         """The text of the call that is being written, unless it is in a thought."""
-        is_open = self._step != self._text and not self.thinking
+        is_open = self._step != self._text and not (self.thinking or self._may_be_mention())
         return self.undecided if is_open else ""
 
     @property
@@ -84,6 +87,11 @@ class Parser:
                 done = start + size
         spans += [Span("reasoning", text[done:].strip())] if spans else []
         return [span for span in spans if span.text]
+
+    def _may_be_mention(self) -> bool:
+        """An opener that stands as a word in a sentence is only that, until it names a tool."""
+        is_word = self._previous in _BEFORE_WORD and not (self._at_start or self._after_tag)
+        return self._step == self._head and is_word and not self._syntax.named.match(self._buffer)
 
     def _resume(self, begun: str) -> None:
         spans = self.feed(begun)
@@ -181,6 +189,7 @@ class Parser:
 
     def _take(self, size: int) -> str:
         """Returns what is new to the client."""
+        self._previous = self._buffer[:size][-1:] or self._previous
         taken, self._buffer = self._buffer[self._known : size], self._buffer[size:]
         self._known = max(self._known - size, 0)
         return taken

@@ -56,6 +56,7 @@ class Syntax:
 
         names = "|".join(map(escaped, self.functions))
         self.longest_head = _LONGEST_MARKUP + max(map(len, self.functions), default=0)
+        self.named = re.compile(f"{form.before_name.pattern}(?:{names})")
         self.head = re.compile(form.head(names))
         self.next_head = re.compile(form.head(names, form.between) if form.between else "(?!)")
         self.tail = re.compile(form.after_arguments.pattern)
