@@ -41,6 +41,18 @@ def test_a_call_that_ends_early_is_not_reported_as_complete(actor, monkeypatch):
     assert post(actor, MESSAGES, OFFERS[MESSAGES])["stop_reason"] == "max_tokens"
 
 
+@pytest.mark.parametrize(("strict", "status"), [(None, 200), (False, 200), (True, 400)])
+def test_only_a_strict_format_is_refused_for_a_set(actor, strict, status):
+    form = {"schema": {"items": {"type": "array", "uniqueItems": True}}, "strict": strict}
+    actor.says = "[[1, 2]]"
+    for field in (
+        {"response_format": {"type": "json_schema", "json_schema": form}},
+        {"text": {"format": form}},
+    ):
+        found, text = fetch(actor.port, CHAT, {"messages": HELLO} | field)
+        assert found == status and ("uniqueItems" if strict else actor.says) in text
+
+
 def test_json_goes_on_from_its_start(actor):
     def body(start):
         messages = [*HELLO, {"role": "assistant", "content": start}]

@@ -10,6 +10,7 @@ from vocabularies import llama_2
 
 from blockdraft import LLM, BlockdraftError
 from blockdraft.serving.tools import AnswerFormat, Tools
+from blockdraft.text import grammar
 from blockdraft.text.grammar import Grammar, Vocabulary, vocabulary_of
 from blockdraft.text.tokenizer import Tokenizer
 
@@ -24,7 +25,7 @@ class Dog(pydantic.BaseModel):
 
 class Home(pydantic.BaseModel):
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
-    tags: list[str]
+    tags: set[str]
     path: Path
     format: bool  # Members may have the names of keywords.
     title: bool
@@ -80,11 +81,14 @@ def test_an_object_keeps_to_the_members_that_are_listed(model, schema, allowed, 
     assert not Grammar.of_json(vocabulary, schema).read(json.dumps(refused))
 
 
-def test_unique_items_are_refused_unless_they_are_certain(llm):
+def test_unique_items_are_let_pass_with_one_warning(llm, caplog):
+    grammar._warn_of_repeats.cache_clear()
     schema = {"type": "array", "items": {"const": 7}, "minItems": 1, "uniqueItems": True}
-    with pytest.raises(BlockdraftError, match="uniqueItems"):
-        llm.generate("Hi", json_schema=schema)
     assert llm.generate("Hi", json_schema=schema | {"maxItems": 1}).text == "[7]"
+    assert "uniqueItems" not in caplog.text
+    for _ in range(2):
+        assert llm.generate("Hi", json_schema=schema, max_tokens=2).text == "[7"
+    assert caplog.text.count("uniqueItems") == 1
 
 
 def test_the_library_continues_json(llm):

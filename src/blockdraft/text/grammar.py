@@ -1,9 +1,10 @@
 """Keeping the output within a grammar or a JSON schema, through llguidance."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from typing import Any, NoReturn
 
@@ -15,6 +16,8 @@ from blockdraft.arrays import Floats
 from blockdraft.errors import BlockdraftError
 from blockdraft.text.schema import Node, Schema, refuse_schema
 from blockdraft.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 # Free whitespace lets a weak model pad for ever.
 TIDY_JSON: Node = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -83,6 +86,11 @@ def refuse_continuing() -> NoReturn:
     )
 
 
+@cache  # So it is said once.
+def _warn_of_repeats() -> None:
+    logger.warning("uniqueItems is not enforced, so an array may repeat an item; drop any repeats")
+
+
 class Grammar:
     """A rule for one answer, from a grammar in llguidance's dialect of Lark.
 
@@ -100,7 +108,8 @@ class Grammar:
         cls, vocabulary: Vocabulary, given: Mapping[str, Any], lead: str = "", begun: str = ""
     ) -> "Grammar":
         """`begun` is the answer so far. It may have any spacing, and words before the JSON."""
-        schema = Schema(given)
+        if (schema := Schema(given)).forbids_repeats:
+            _warn_of_repeats()
         root, start = schema.standalone(schema.root), _JSON_START.search(begun)
         assert start
         for text, style in product((begun, begun[start.start() :]), (TIDY_JSON, LOOSE_JSON)):

@@ -31,6 +31,7 @@ _KINDS |= dict.fromkeys(("anyOf", "oneOf", "allOf", "enum", "required"), list)
 # These restrict nothing.
 _DROPPED = {"$defs", "definitions", "$id", "$anchor", "$schema", "$comment", "x-guidance"}
 _DROPPED |= {"title", "description", "default", "examples"}
+_DROPPED |= {"uniqueItems"}  # This does, but no grammar can express it.
 _SHAPE = {"type", "properties", "required", "items", "additionalProperties", "enum", "const"}
 _SHAPE |= {"anyOf", "$ref"}
 _COMBINING = ("allOf", "anyOf", "oneOf")
@@ -62,6 +63,7 @@ class Schema:
             refuse_schema(f"it has over {MAX_BYTES:,} bytes")
         self._named = {name: node for node in objects for name in _names(node)}
         self._compiles, self.parts = compiles, 0
+        self.forbids_repeats = False  # In some array. A grammar will allow them all the same.
         self._numbers, self._targets = {(id(self._given), True): 0}, [(self._given, True)]
         self._wholes: list[Node] = []  # Those that alone say what their value may be.
         self._tagged: list[tuple[Node, str]] = []
@@ -82,6 +84,11 @@ class Schema:
     def relaxed(self, compiles: Callable[[Node], bool]) -> "Schema":
         """With its types and members, and only those patterns, bounds and the like that compile."""
         return Schema(self._given, compiles)
+
+    def require_enforceable(self) -> None:
+        """For a strict schema. The compiler refuses the other keywords that it cannot enforce."""
+        if self.forbids_repeats:
+            raise BlockdraftError("uniqueItems cannot be enforced; drop it, or turn strict off")
 
     def resolved(self, node: Node) -> Node:
         return self._definitions[_number(node["$ref"])] if "$ref" in node else node
@@ -131,6 +138,8 @@ class Schema:
         node = {key: value for key, value in _simplified(given).items() if key not in _DROPPED}
         for key, value in node.items():
             _check_member(key, value)
+        if given.get("uniqueItems") and given.get("maxItems") not in (0, 1):
+            self.forbids_repeats = True
         if self._compiles:
             node = _compilable(node, self._compiles)
         is_joint = _is_joint(node)
@@ -235,8 +244,6 @@ def _simplified(given: Node) -> Node:
     node = dict(given)
     if str(node.get("format")) not in _FORMATS:  # The standard lets others be ignored.
         node.pop("format", None)
-    if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
-        node.pop("uniqueItems", None)  # Otherwise no grammar can express it.
     if node.get("propertyNames") == {"type": "string"}:
         del node["propertyNames"]
     if _tag(given) is not None and "oneOf" in node and "anyOf" not in node:

@@ -14,6 +14,7 @@ from blockdraft.serving.protocols.validation import Fields, Items, agreed
 from blockdraft.serving.reply import Json
 from blockdraft.serving.task import Task
 from blockdraft.serving.tools import Tools
+from blockdraft.text.schema import Schema
 
 Mode = Literal["none", "auto", "required"]
 # Of a message in the chat route's shape. The other routes would lose them.
@@ -104,9 +105,10 @@ class Offer:
 
 
 class Format(Fields):
-    """Whatever `strict` says, a schema is enforced."""
+    """A schema is always enforced. `strict` only refuses one that would be so in part."""
 
-    HARMLESS = frozenset(["name", "description", "strict"])
+    HARMLESS = frozenset(["name", "description"])
+    strict: bool | None = None
     type: Literal["text", "json_object", "json_schema"] = "json_schema"
     definition: Json | None = Field(default=None, alias="schema")
 
@@ -115,6 +117,8 @@ class Format(Fields):
             raise ApiError(400, f"a schema in {param} needs the type json_schema; set it", param)
         if self.type == "json_schema" and self.definition is None:
             raise ApiError(400, f"{param} lacks its schema; add it", param)
+        if self.strict and self.definition:
+            Schema(self.definition).require_enforceable()
         return None if self.type == "text" else self.definition or _ANY_OBJECT
 
 

@@ -94,6 +94,8 @@ class Tools:
         for name, given in self.schemas.items():
             try:
                 schema = Schema(given or _NO_PARAMETERS)
+                if name in self.strict:
+                    schema.require_enforceable()
             except BlockdraftError as error:
                 raise BlockdraftError(f"tool {name!r:.80}: {error}") from error
             functions.append(Function(name, schema, name in self.strict))

@@ -128,7 +128,7 @@ class _Arguments:
         branches = [*self._function.schema.branches(node)]
         others = [branch for branch in branches if branch != {"type": "null"}]
         only, null = others[0] if len(others) == 1 else {}, ' | "null"' * (others != branches)
-        if _is_plain_array(only, () if self._function.strict else ["uniqueItems"]):
+        if _is_plain_array(only):
             return self._brackets(only["items"]) + null
         is_plain = only.get("type") == "object" and only.keys() <= _PLAIN_OBJECT
         if (
@@ -239,6 +239,6 @@ class _Arguments:
         return lark.rule(json_rule(self._function.schema.standalone(node), style))
 
 
-def _is_plain_array(node: Node, unenforced: Iterable[str]) -> bool:
+def _is_plain_array(node: Node, unenforced: Iterable[str] = ()) -> bool:
     is_array = node.get("type") == "array" and isinstance(node.get("items"), dict)
     return is_array and node.keys() <= {"type", "items", *unenforced}
