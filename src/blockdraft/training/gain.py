@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockdraft.api.loading import Model
+from blockdraft.api.options import model_rules
 from blockdraft.engine.request import Request
 from blockdraft.evaluation.bench.race import Result, race
 from blockdraft.training.data.corpus import Example
@@ -44,7 +45,10 @@ def measure_gain(
         if path:
             proposers[mode] = drafting.combined(drafting.block_source(path), *small)
     prompts = (x.tokens[: x.prompt_length].tolist() for x in examples[:_MOST_PROMPTS])
-    requests = (Request(x, _MEASURED_TOKENS, eos_tokens=model.eos_tokens) for x in prompts)
+    requests = (
+        Request(x, _MEASURED_TOKENS, eos_tokens=model.eos_tokens, rules=model_rules(model))
+        for x in prompts
+    )
     results = race(model, proposers, requests, seconds)
     baseline = "the draft model with lookup" if small else "lookup alone"
     return Gain(baseline, **results) if results else None
