@@ -38,6 +38,7 @@ class FreeRows(TreeProposer):
     def __init__(self, models, rows, lookup=True):
         super().__init__([*free_sources(lookup=lookup), *models])
         self.budget.limit, self.budget.probe = lambda *_: rows, lambda _: 0
+        self.budget.may_be_dear = lambda: False
         for account in self.accounts.values():
             account.price = lambda _: 0
 

@@ -15,6 +15,7 @@ from blockdraft.draft_models.reader import Reader, Reading
 from blockdraft.draft_models.translation import Translation
 from blockdraft.engine.prefixes import PrefixCache
 from blockdraft.engine.propose.accounts import StudyAccount
+from blockdraft.engine.propose.budget import Budget
 from blockdraft.engine.propose.sources.distribution import Distribution
 from blockdraft.engine.propose.speculation import TreeProposer
 from blockdraft.engine.request import Request
@@ -27,6 +28,7 @@ SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}}, "require
 def eager(monkeypatch):
     """Time decides nothing."""
     monkeypatch.setattr(StudyAccount, "price", lambda *_: 0)
+    monkeypatch.setattr(Budget, "may_be_dear", lambda *_: False)
     monkeypatch.setattr(
         TreeProposer, "observe_cost", lambda self, rows, _: self.budget.observe(rows, 1.0, 1.0)
     )
@@ -140,6 +142,15 @@ def test_a_later_turn_reuses_only_what_the_prefix_cache_would_show(
         tiny.run(model.target, proposer, Request(prompt, 20, cache_salt=own), prefixes=prefixes)
     length, rows = readings[0]
     assert length - rows == reused
+
+
+@pytest.mark.parametrize(("length", "reads"), [(100, True), (300, False)])
+def test_where_rows_are_dear_it_reads_no_long_prompt(
+    model, folder, readings, monkeypatch, length, reads
+):
+    monkeypatch.setattr(Budget, "may_be_dear", lambda *_: True)
+    tiny.run(model.target, model.proposer(folder), Request(tiny.tokens(length), 30))
+    assert bool(readings) is reads
 
 
 def test_the_first_token_does_not_wait_for_it(folder, readings):

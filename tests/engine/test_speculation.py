@@ -100,7 +100,7 @@ class Studying(GuessSource):
         self._simulation, self.passes = simulation, 0
         self._wrong = np.random.default_rng(0).random(len(RANDOM_TEXT)) >= accuracy
 
-    def begin(self, jobs, *, crowded):
+    def begin(self, jobs, *, sparing):
         self._read = set()
         return jobs
 
@@ -120,7 +120,7 @@ class Studying(GuessSource):
 
 @pytest.mark.parametrize(
     ("accuracy", "jobs", "least", "passes"),
-    [(0, 1, 0.98, (0, 0.3)), (0.8, 1, 2.4, (2.5, 5)), (0.6, 8, 0.97, (0, 0.1))],
+    [(0, 1, 0.97, (0, 0.3)), (0.8, 1, 2.4, (2.5, 5)), (0.6, 8, 0.97, (0, 0.1))],
 )
 def test_a_draft_model_gets_the_passes_that_it_is_worth(monkeypatch, accuracy, jobs, least, passes):
     simulation = Simulation(monkeypatch, RANDOM_TEXT, cost := MACHINES["five rows free"])
@@ -138,6 +138,15 @@ def test_a_draft_model_checks_a_block_drafters_chain_in_few_passes(monkeypatch):
 
     simulation = Simulation(monkeypatch, RANDOM_TEXT, MACHINES["five rows free"])
     assert passes_per_token(BlockSource(simulation.drafter(0.7))) < 0.8 * passes_per_token()
+
+
+def test_where_rows_are_dear_a_draft_model_runs_only_in_place_of_a_useless_drafter(monkeypatch):
+    simulation, passes = Simulation(monkeypatch, RANDOM_TEXT, lambda rows: 0.5 + 0.5 * rows), []
+    for accuracy in (0.9, 0):
+        sources = [BlockSource(simulation.drafter(accuracy)), Studying(simulation, 0.9)]
+        tiny.run(simulation, TreeProposer(sources), Request(RANDOM_TEXT[:1], 400))
+        passes.append(sources[1].passes)
+    assert passes[0] == 0 and passes[1] > 100
 
 
 def test_a_good_drafter_stops_where_rows_are_never_worth_it(monkeypatch):

@@ -23,6 +23,7 @@ _WINDOW = 768  # Tokens. It keeps the first eighth, and when it is full, drops t
 _LONGEST_BRANCH = 96
 _LONGEST_GAP = 32  # Of the tokens that were written without it, it reads only the last so many.
 _ROWS_PER_TOKEN_LEFT = 24  # With more to read before its first guess, it cannot pay.
+_SPARING_ROWS = 192  # The same, where the target's rows are dear.
 _KEPT = 3  # Finished jobs' caches.
 # By whether the choice is greedy, and whether another model has an opinion too.
 _PRIORS = {
@@ -86,8 +87,8 @@ class DraftModelSource(GuessSource):
         text = self._texts.get(job)
         return self.reader.model.cache_bytes(len(text.memory.tokens)) if text and text.memory else 0
 
-    def begin(self, jobs: Sequence[Job], *, crowded: bool) -> list[Job]:
-        return [job for job in jobs if job.max_depth and self._can_pay(job, self._updated(job))]
+    def begin(self, jobs: Sequence[Job], *, sparing: bool) -> list[Job]:
+        return [job for job in jobs if job.max_depth and self._can_pay(job, sparing)]
 
     def opinion(self, job: Job, path: Gram) -> Opinion | None:
         text = self._texts[job]
@@ -125,9 +126,11 @@ class DraftModelSource(GuessSource):
             text.noted += len(new)
         return text
 
-    def _can_pay(self, job: Job, text: _Text) -> bool:
+    def _can_pay(self, job: Job, sparing: bool) -> bool:
+        text = self._updated(job)
         unread = 0 if text.memory else min(text.read, self._window)
-        return text.transcript.is_fluent and unread <= _ROWS_PER_TOKEN_LEFT * job.max_depth
+        most = min(_ROWS_PER_TOKEN_LEFT * job.max_depth, _SPARING_ROWS if sparing else math.inf)
+        return text.transcript.is_fluent and unread <= most
 
     def _in_view(self, text: _Text) -> list[int]:
         """Cut the settled tokens down. The cuts of a conversation's turns fall in one place."""

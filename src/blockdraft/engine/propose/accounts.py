@@ -5,7 +5,6 @@ from typing import NamedTuple
 from blockdraft.engine.propose.budget import Budget
 from blockdraft.engine.propose.cost import CostCurve
 
-_GAIN_CREDIT = 1.2  # A model also sharpens the odds of others' guesses, which goes uncounted.
 _LONGEST_REST = 64  # Steps. It is longer where a trial would take more than this share of the time:
 _TRIAL_SHARE = 0.005
 _FIRST_COST = 0.1  # Of a plain pass, at most. A model's first work includes a prompt.
@@ -16,6 +15,7 @@ _LEAST_ROOT_YIELD = 0.5
 
 
 class _Patience(NamedTuple):
+    credit: float  # Its gain counts so many times, for what goes uncounted.
     hope: float  # The surplus that a model starts with.
     memory: float  # Of its surplus, for each step.
     first_rest: int  # Steps.
@@ -30,7 +30,8 @@ def _followed(estimate: float, observed: float) -> float:
 class Account:
     """For a model that drafts once a step. While it loses, it is paused for ever longer."""
 
-    _PATIENCE = _Patience(hope=0.3, memory=0.88, first_rest=1, back_off=2)
+    # It also sharpens the odds of others' guesses.
+    _PATIENCE = _Patience(credit=1.2, hope=0.3, memory=0.88, first_rest=1, back_off=2)
 
     def __init__(self, budget: Budget) -> None:
         self.gain = 0.0  # The tokens that it adds to this step, net of the price of their rows.
@@ -38,6 +39,11 @@ class Account:
         self._each = 0.0  # A step's cost for one job.
         self._surplus = self._PATIENCE.hope  # Its recent gain, net of the price of its time.
         self._rest = self._rest_left = 0
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether it has lost in several trials running."""
+        return self._rest >= _LONGEST_REST // 2
 
     def wakes(self) -> bool:
         """Whether it runs in this step."""
@@ -56,7 +62,7 @@ class Account:
             return
         budget.spend(cost)
         patience = self._PATIENCE
-        surplus = (1 if budget.is_crowd else _GAIN_CREDIT) * self.gain - budget.price * cost
+        surplus = (1 if budget.is_crowd else patience.credit) * self.gain - budget.price * cost
         self._surplus += (1 - patience.memory) * (surplus - self._surplus)
         if self._surplus >= 0:
             self._rest = 0
@@ -81,7 +87,7 @@ class StudyAccount(Account):
     """
 
     # What a study finds varies widely, and only a long pause spares it the text in between.
-    _PATIENCE = _Patience(hope=0.1, memory=0.96, first_rest=12, back_off=4)
+    _PATIENCE = _Patience(credit=1, hope=0.1, memory=0.96, first_rest=12, back_off=4)
 
     def __init__(self, budget: Budget) -> None:
         super().__init__(budget)

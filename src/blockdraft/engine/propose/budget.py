@@ -16,6 +16,10 @@ _CROWD = 3  # Jobs.
 # the whole pass. So a guess must beat its price by this much.
 _CROWD_MARKUP = 0.15
 _CROWDED_THRESHOLD = 0.6  # Above this, too few guesses pay to be worth looking for.
+_DEAR = (
+    1.6  # If three rows cost so many times one, trees are too shallow for better guesses to gain.
+)
+_FIRST_STEPS = 6  # These show what rows cost.
 # Now and then a step takes more or fewer rows than seems best, to keep the curve true nearby.
 _PROBES = (-2, 1, -1, 2)
 _PROBE_INTERVAL = 24
@@ -51,12 +55,16 @@ class Budget:
         """Whether the jobs alone keep the processor so busy that a guess costs nearly a token."""
         return self.is_crowd and self.threshold(self.jobs, limit) > _CROWDED_THRESHOLD
 
+    def may_be_dear(self) -> bool:
+        """Whether rows cost much on this machine, or it is too early to tell."""
+        return self._steps < _FIRST_STEPS or self.cost(3 * self.jobs) > _DEAR * self.cost(self.jobs)
+
     @property
     def is_probing(self) -> bool:
         return self._steps >= self._next_probe
 
     def limit(self, jobs: int, max_rows: int) -> int:
-        if jobs >= _CROWD and not self.cost.has_seen(jobs):
+        if (jobs >= _CROWD or self._steps == _FIRST_STEPS // 2) and not self.cost.has_seen(jobs):
             return jobs  # One plain pass shows what the next one's guesses add.
         return min(max_rows, jobs * (1 + _MAX_GUESSES_PER_JOB), self.cost.reach(jobs))
 

@@ -91,14 +91,18 @@ class TreeProposer(Roster):
             account.settle(own, jobs, self.budget.cost(rows) / seconds)
 
     def _begin(self, jobs: Sequence[Job], limit: int) -> None:
-        crowded = self.budget.is_crowded(limit)
-        sparing = crowded and not self.budget.is_probing
+        budget = self.budget
+        crowded, dear = budget.is_crowded(limit), budget.may_be_dear()
+        has_model = False  # Where rows are dear, one that works leaves too little to a second.
         for member in self._members:
             member.active, member.seconds = set(), 0.0
-            if (account := self.accounts.get(member)) and (crowded or not account.wakes()):
-                continue
+            if account := self.accounts.get(member):
+                is_spare, has_model = dear and has_model, has_model or not account.is_failing
+                if crowded or is_spare or not account.wakes():
+                    continue
             served = [job for job in jobs if job in member.jobs]
-            member.active = set(member.call(member.source.begin, served, crowded=sparing) or ())
+            sparing = dear if account else crowded and not budget.is_probing
+            member.active = set(member.call(member.source.begin, served, sparing=sparing) or ())
             self.drafting_seconds += member.seconds if account else 0
 
     def _rate(self, node: Node) -> list[Guess]:

@@ -66,10 +66,10 @@ class GuessSource(ABC):
         """A job gained `tokens`, and committed rows with these `features`."""
         return
 
-    def begin(self, jobs: Sequence[Job], *, crowded: bool) -> Sequence[Job]:
+    def begin(self, jobs: Sequence[Job], *, sparing: bool) -> Sequence[Job]:
         """Prepare a step, and return the jobs that it will guess for.
 
-        In a `crowded` step, only guesses that are nearly sure can pay.
+        In a `sparing` step rows cost so much that guesses can repay only a little work.
         """
         return jobs
 

@@ -84,7 +84,7 @@ class BlockSource(GuessSource):
         while window and feed.unread_rows - len(feed.unread[0]) >= window:
             feed.unread_rows -= len(feed.unread.popleft())
 
-    def begin(self, jobs: Sequence[Job], *, crowded: bool) -> list[Job]:
+    def begin(self, jobs: Sequence[Job], *, sparing: bool) -> list[Job]:
         self._drafts = self.draft([x for x in jobs if not self._is_late(x)], int(self.depth))
         return list(self._drafts)
 

@@ -39,7 +39,7 @@ class GrammarSource(GuessSource):
     def close(self, job: Job) -> None:
         self._guides.pop(job, None)
 
-    def begin(self, jobs: Sequence[Job], *, crowded: bool) -> list[Job]:
+    def begin(self, jobs: Sequence[Job], *, sparing: bool) -> list[Job]:
         return [job for job in jobs if job in self._guides]
 
     def opinion(self, job: Job, path: Gram) -> Opinion | None:

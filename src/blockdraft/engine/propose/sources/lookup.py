@@ -14,7 +14,7 @@ from blockdraft.engine.request import Job
 
 # The lengths of match that are told apart. Work per token is proportional to their number.
 ORDERS = (1, 2, 3, 4, 6, 9, 14)
-_CROWDED_ORDER = 6
+_SPARING_ORDER = 6
 _MEAN_NOISE = 0.577
 _USUAL_RARITY = 0.7
 
@@ -86,7 +86,7 @@ class LookupSource(GuessSource):
 
     def __init__(self) -> None:
         self._lookups: dict[Job, Lookup] = {}
-        self._crowded = False
+        self._sparing = False
 
     def prior(self, *, greedy: bool, models: int) -> Evidence:
         return _PRIORS[greedy, models > 0]
@@ -101,14 +101,14 @@ class LookupSource(GuessSource):
     def observe(self, job: Job, tokens: Sequence[int], features: Features) -> None:
         self._lookups[job].extend(tokens)
 
-    def begin(self, jobs: Sequence[Job], *, crowded: bool) -> Sequence[Job]:
-        self._crowded = crowded
+    def begin(self, jobs: Sequence[Job], *, sparing: bool) -> Sequence[Job]:
+        self._sparing = sparing
         return jobs
 
     def opinion(self, job: Job, path: Gram) -> Opinion | None:
         lookup, request = self._lookups[job], job.request
         suffix = (lookup.suffix + path[1:])[-ORDERS[-1] :]
-        if self._crowded and not lookup.has_match(suffix, _CROWDED_ORDER):
+        if self._sparing and not lookup.has_match(suffix, _SPARING_ORDER):
             return None
         matches = lookup.matches(suffix)
         by_token = {
