@@ -13,12 +13,13 @@ import sys
 from pathlib import Path
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2"
+BUNDLED = "--drafter src/blockdraft/drafters/bundled/SmolLM3-3B"
 RIVAL = "--llama-cpp {binaries}"
 DRAFTING = "speed.drafting {prompts} --max-tokens 192 --also lookup --model"
-FEW_PROMPTS = "speed.drafting {prompts} --max-tokens 192 --limit 2 --model {Q4_K_M}"
+FEW_PROMPTS = "speed.drafting {prompts} --max-tokens 192 --limit 2 --model {Q4_K_M} " + BUNDLED
 SHORT = "--prompt-tokens 16 512"
 SECTIONS = {
-    "drafting": [f"{DRAFTING} {{Q4_K_M}} --limit {{limit}} --no-thinking {RIVAL}"],
+    "drafting": [f"{DRAFTING} {{Q4_K_M}} --limit {{limit}} --no-thinking {BUNDLED} {RIVAL}"],
     "sources": ["speed.sources {prompts} --model {Q4_K_M} --limit {limit}"],
     "conditions": [f"{FEW_PROMPTS} --thinking", f"{FEW_PROMPTS} --no-thinking --temperature 0.6"],
     "small": [

@@ -67,7 +67,8 @@ def test_a_gguf_file_of_any_name_gets_the_bundled_drafter(cli, tmp_path):
     )
     drafted, plain = json.loads(drafted), json.loads(plain)
     assert drafted["token_ids"] == plain["token_ids"] and "reverse" in plain["text"]
-    assert drafted["accepted_guesses"] > 5 and len(notes.splitlines()) == 1  # Only the speed.
+    assert drafted["accepted_guesses"] > 5
+    assert notes.splitlines()[:-1] == ["drafting with the model's drafter alone"]
 
 
 @pytest.mark.parametrize(("size", "temperature"), [("135M", 0), ("135M", 0.7), ("360M", 0)])
