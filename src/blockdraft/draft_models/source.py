@@ -23,7 +23,7 @@ _WINDOW = 768  # Tokens. It keeps the first eighth, and when it is full, drops t
 _LONGEST_BRANCH = 96
 _LONGEST_GAP = 32  # Of the tokens that were written without it, it reads only the last so many.
 _ROWS_PER_TOKEN_LEFT = 24  # With more to read before its first guess, it cannot pay.
-_SPARING_ROWS = 192  # The same, where the target's rows are dear.
+_SPARING_ROWS = 192  # The same for all jobs together, where the target's rows are dear.
 _KEPT = 3  # Finished jobs' caches.
 # By whether the choice is greedy, and whether another model has an opinion too.
 _PRIORS = {
@@ -88,7 +88,8 @@ class DraftModelSource(GuessSource):
         return self.reader.model.cache_bytes(len(text.memory.tokens)) if text and text.memory else 0
 
     def begin(self, jobs: Sequence[Job], *, sparing: bool) -> list[Job]:
-        return [job for job in jobs if job.max_depth and self._can_pay(job, sparing)]
+        most = _SPARING_ROWS / max(len(jobs), 1) if sparing else math.inf
+        return [job for job in jobs if job.max_depth and self._can_pay(job, most)]
 
     def opinion(self, job: Job, path: Gram) -> Opinion | None:
         text = self._texts[job]
@@ -126,10 +127,10 @@ class DraftModelSource(GuessSource):
             text.noted += len(new)
         return text
 
-    def _can_pay(self, job: Job, sparing: bool) -> bool:
+    def _can_pay(self, job: Job, most_unread: float) -> bool:
         text = self._updated(job)
         unread = 0 if text.memory else min(text.read, self._window)
-        most = min(_ROWS_PER_TOKEN_LEFT * job.max_depth, _SPARING_ROWS if sparing else math.inf)
+        most = min(_ROWS_PER_TOKEN_LEFT * job.max_depth, most_unread)
         return text.transcript.is_fluent and unread <= most
 
     def _in_view(self, text: _Text) -> list[int]:
