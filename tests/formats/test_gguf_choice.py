@@ -51,3 +51,8 @@ def test_the_chosen_file_is_named(cli, reference, tmp_path):
     for model, is_named in [(tmp_path, True), (file, False)]:
         status, _, notes = cli("generate", "Hi", "--model", model, "--max-tokens", 1)
         assert status == 0 and ("using m-Q8_0.gguf" in notes) == is_named
+
+
+def test_a_copy_with_a_prediction_head_is_the_same_model():
+    files = ["M-MTP-Q4_K_M.gguf", "M-Q4_K_M.gguf"]
+    assert choose_gguf(files, "", "owner/repo", MODELS) == files[1]

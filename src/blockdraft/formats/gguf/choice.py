@@ -17,7 +17,7 @@ _DRAFTER = re.compile("dflash|dspark|draft", re.I)
 _TYPE = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f16|f32|mxfp4\w*)(?=[.-])", re.I)
 # All that differs between the names of one model's files.
 _VARIANT = re.compile(
-    rf"{_TYPE.pattern}|\b(fp16|fp32|ud|i1|imat|imatrix)\b|\d{{5}}-of-\d{{5}}|[\W_]", re.I
+    rf"{_TYPE.pattern}|\b(fp16|fp32|ud|i1|imat|imatrix|mtp)\b|\d{{5}}-of-\d{{5}}|[\W_]", re.I
 )
 
 
