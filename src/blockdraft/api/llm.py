@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
 from blockdraft.api.batch import Batch, Task
+from blockdraft.api.drafting import Name
 from blockdraft.api.generation import Chunk, Completion, Generator
-from blockdraft.api.loading import DEFAULT_MODEL, Model, Name, Placement
+from blockdraft.api.loading import DEFAULT_MODEL, Model, Placement
 from blockdraft.api.options import (
     Options,
     build_request,

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from blockdraft.api.drafting import Drafting
-from blockdraft.api.drafting import Name as Name
+from blockdraft.api.drafting import Drafting, Name
 from blockdraft.api.source import Source
 from blockdraft.backends.memory import require_room
 from blockdraft.backends.native.precision import QUANTIZATIONS, Precision

@@ -16,9 +16,8 @@ _CROWD = 3  # Jobs.
 # the whole pass. So a guess must beat its price by this much.
 _CROWD_MARKUP = 0.15
 _CROWDED_THRESHOLD = 0.6  # Above this, too few guesses pay to be worth looking for.
-_DEAR = (
-    1.6  # If three rows cost so many times one, trees are too shallow for better guesses to gain.
-)
+# If three rows cost so many times one, trees are too shallow for better guesses to gain.
+_DEAR = 1.6
 _FIRST_STEPS = 6  # These show what rows cost.
 # Now and then a step takes more or fewer rows than seems best, to keep the curve true nearby.
 _PROBES = (-2, 1, -1, 2)
