@@ -51,7 +51,9 @@ def require_extra(extra: str, subject: str, *modules: str) -> None:
     """Check for these modules, or all those of an optional part of the installation."""
     for module in modules or _EXTRAS[extra]:
         if importlib.util.find_spec(module) is None:
-            raise BlockdraftError(
-                f"{subject} needs the package {module}; "
-                f"run `{sys.executable} -m pip install '.[{extra}]'` in blockdraft's folder"
-            )
+            from importlib.metadata import version
+
+            # For this version pip takes the installed copy, so it compiles nothing.
+            package = f"blockdraft[{extra}]=={version('blockdraft')}"
+            command = f'{sys.executable} -m pip install "{package}"'
+            raise BlockdraftError(f"{subject} needs the package {module}; run `{command}`")
