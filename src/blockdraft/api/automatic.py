@@ -74,12 +74,16 @@ def _draft_model(target: TargetCheckpoint) -> Choice | None:
 
 
 def obtain(
-    wanted: Sequence[Choice], load: Callable[[Choice], GuessSource], *, lookup: bool
+    wanted: Sequence[Choice],
+    load: Callable[[Choice], GuessSource],
+    *,
+    lookup: bool = True,
+    announce: bool = True,
 ) -> list[GuessSource]:
-    """One line says what will draft, what has to be downloaded, and what is left out."""
+    """One line says what is downloaded and what is left out, and with `announce` what drafts."""
     usable, notes = _available(wanted)
     titles = [choice.title for choice in usable] + ["lookup"] * lookup
-    if parts := [f"drafting with {_listed(titles)}", *notes] if titles else notes:
+    if parts := [f"drafting with {_listed(titles)}", *notes] if titles and announce else notes:
         logger.info("%s", "; ".join(parts))
 
     sources = []

@@ -121,11 +121,13 @@ class Drafting:
     def usual_draft_model(self) -> DraftModel | None:
         return next(iter(draft_models_for(self._checkpoint)), None) if self._checkpoint else None
 
-    def automatic(self, *, lookup: bool = True, trained: bool = True) -> list[GuessSource]:
-        """The models that `auto` runs. Without `trained`, all but the block drafter."""
-        wanted = choices(self.target.identity, self._checkpoint)
-        wanted = [choice for choice in wanted if trained or choice.kind != "drafter"]
-        return obtain(wanted, self._load, lookup=lookup)
+    def automatic(self, *, lookup: bool = True) -> list[GuessSource]:
+        """The models that `auto` runs."""
+        return obtain(self._choices, self._load, lookup=lookup)
+
+    @property
+    def _choices(self) -> list[Choice]:
+        return choices(self.target.identity, self._checkpoint)
 
     @property
     def _checkpoint(self) -> TargetCheckpoint | None:
@@ -142,7 +144,8 @@ class Drafting:
     def untrained(self, name: Name) -> list[GuessSource]:
         """The prediction head and the draft model that `--drafter` means, if any."""
         if name == "auto":
-            return self.automatic(trained=False)
+            wanted = [choice for choice in self._choices if choice.kind != "drafter"]
+            return obtain(wanted, self._load, announce=False)
         if name in ("lookup", "none"):
             return []
         if self._is_head(name):
@@ -160,10 +163,7 @@ class Drafting:
 
     def _as_in_paper(self, name: Name) -> Proposer:
         if name == "auto":
-            heads = [
-                x for x in choices(self.target.identity, self._checkpoint)[:1] if x.kind == "head"
-            ]
-            name = heads[0].name if heads else name
+            name = next((x.name for x in self._choices[:1] if x.kind == "head"), name)
         if name not in ("auto", "lookup", "none") and self._is_head(name):
             return HeadChainProposer(self.head(name, exact=True))
         if not (checkpoint := find_drafter(name, self.target.identity)):

@@ -39,7 +39,7 @@ def measure_gain(
 ) -> Gain | None:
     """Takes about `seconds`. Without an answer that can be timed, there is no result."""
     drafting = model.drafting
-    small = drafting.automatic(trained=False)  # The modes take turns, so they can share it.
+    small = drafting.untrained("auto")  # The modes take turns, so they can share it.
     proposers = {"untrained": drafting.combined(*small)}
     for mode, path in {"drafter": drafter, "rival": rival}.items():
         if path:
