@@ -114,3 +114,11 @@ def test_a_manifest_that_cannot_be_followed_says_why_and_hides_no_other(stores, 
 def test_a_missing_name_of_ollamas_is_not_sought_on_the_hub(stores):
     with pytest.raises(BlockdraftError, match=r"no llama3\.2:3b.*ollama pull"):
         locate("llama3.2:3b")
+
+
+@pytest.mark.parametrize("name", ["llama3.2", "Llama3.2:latest", "llama3.2:8b"])
+def test_a_wrong_tag_is_answered_with_those_that_are_here(stores, name):
+    for each in ("llama3.2:1b", "llama3.2:3b", "llama3.2-vision:11b"):
+        stores.pull(each, b"1")
+    with pytest.raises(BlockdraftError, match=r"give llama3\.2:1b or llama3\.2:3b, or run"):
+        locate(name)

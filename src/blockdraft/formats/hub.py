@@ -18,7 +18,7 @@ from blockdraft.formats.gguf.reader import GgufFile, is_gguf, part_names
 from blockdraft.formats.gguf.remote import RemoteGguf
 from blockdraft.formats.hub_cache import ADAPTER_WEIGHTS, cached_folder, cached_gguf, snapshots
 from blockdraft.formats.safetensors import WEIGHTS, weight_files
-from blockdraft.formats.stores.ollama import checked_path, closed_stores, ollama_model
+from blockdraft.formats.stores.ollama import checked_path, closed_stores, ollama_model, other_tags
 
 logger = logging.getLogger(__name__)
 
@@ -61,18 +61,25 @@ def locate(
         if model := ollama_model(str(name)):
             return checked_path(model)
         if _OLLAMA_NAME.fullmatch(str(name)):
-            remedy = "see `blockdraft list`, or run `ollama pull` first"
-            raise BlockdraftError(next(closed_stores(), f"Ollama's store has no {name}; {remedy}"))
+            raise _not_in_ollama(str(name))
     if not (is_name and _is_hub_id(repo)):
         state = "is not a folder or a file" if str(name) and path.exists() else "does not exist"
         raise BlockdraftError(f"'{name}' {state}; give a model's path, or its hub id as owner/name")
     try:
         return download(repo, tag, wanted, vet, announce=True)
-    except BlockdraftError:
+    except BlockdraftError as error:
         # Only the hub can tell whether it has a more usual type than the cached one.
         if not tag and (file := cached_gguf(repo, "", wanted)):
             return file
+        if other_tags(str(name)):
+            raise _not_in_ollama(str(name)) from error
         raise
+
+
+def _not_in_ollama(name: str) -> BlockdraftError:
+    remedy = f"give {' or '.join(near)}" if (near := other_tags(name)) else "see `blockdraft list`"
+    lack = f"Ollama's store has no {name}; {remedy}, or run `ollama pull` first"
+    return BlockdraftError(next(closed_stores(), lack))
 
 
 def _within(folder: Path, wanted: Wanted) -> Path:

@@ -35,6 +35,12 @@ def ollama_model(name: str) -> Stored | None:
     return next((_read(x, manifests[x]) for x in manifests if x.lower() == wanted), None)
 
 
+def other_tags(name: str) -> list[str]:
+    """The names that differ from this one in their tags alone."""
+    family = full_name(name).lower().rpartition(":")[0]
+    return [x for x in _named_manifests() if x.lower().rpartition(":")[0] == family]
+
+
 def manifests_in(store: Path) -> Iterator[Path]:
     for tree in _TREES:
         with suppress(OSError):  # The service's store may be closed to this user.
