@@ -48,7 +48,7 @@ def generate(
         Path | None,
         Option(
             metavar="FILE",
-            help="Save the answers to --prompts as JSONL or CSV; resumes if it exists.",
+            help="Save the answers to --prompts as JSONL, CSV or TSV; resumes if it exists.",
         ),
     ] = None,
     json_schema: Annotated[

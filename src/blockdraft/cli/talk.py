@@ -9,7 +9,7 @@ from blockdraft.api.generation import Chunk, Completion
 from blockdraft.api.llm import LLM
 from blockdraft.api.options import NO_LIMIT, Options, layered, token_limit
 from blockdraft.cli.documents import joined
-from blockdraft.cli.terminal import inert, note, stream_with_progress, write
+from blockdraft.cli.terminal import counted, inert, note, stream_with_progress, write
 from blockdraft.engine.tree import Source
 from blockdraft.serving.tools.parser import Parser, Span, plain_parser
 from blockdraft.text.template import Message
@@ -115,12 +115,13 @@ class Talk:
 
     def _summary(self, done: Completion) -> str:
         tokens = len(done.token_ids)
-        parts = [f"{tokens} token{'s' * (tokens > 1)}, {done.tokens_per_second:.1f} tokens/s"]
+        parts = [f"{counted(tokens, 'token')}, {done.tokens_per_second:.1f} tokens/s"]
         if (passes := done.steps + 1) < tokens:
             parts.append(f"with draft tokens the model ran {passes} times instead of {tokens}")
         elif done.rejected_guesses:
             parts.append("draft tokens saved no work")
         if done.finish_reason == "length":
             is_full = done.prompt_tokens + tokens == self._llm.context_length
-            parts.append(f"cut short by {'the full context' if is_full else '--max-tokens'}")
+            cause = "the full context" if is_full else "the length limit (--max-tokens sets it)"
+            parts.append(f"cut short by {cause}")
         return "; ".join(parts)

@@ -52,10 +52,15 @@ def fields_of(completion: Completion) -> dict[str, Any]:
     return {name: value for name, value in vars(completion).items() if value is not None}
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def speed_line(completion: Completion) -> str:
+    tokens = counted(len(completion.token_ids), "token")
     cut = ", cut at the length limit" if completion.finish_reason == "length" else ""
     return (
-        f"{len(completion.token_ids)} tokens, {completion.tokens_per_second:.1f} tokens/s, "
+        f"{tokens}, {completion.tokens_per_second:.1f} tokens/s, "
         f"{completion.tokens_per_pass:.2f} tokens/pass ({completion.backend} back end{cut})"
     )
 

@@ -13,7 +13,7 @@ from blockdraft.cli.batch.ledger import Ledger
 from blockdraft.cli.batch.results import Results
 from blockdraft.cli.batch.rows import Row, Rows
 from blockdraft.cli.flags import ModelFlags
-from blockdraft.cli.terminal import counting, fields_of, note, speed_line, write
+from blockdraft.cli.terminal import counted, counting, fields_of, note, speed_line, write
 from blockdraft.errors import BlockdraftError, ContextLengthError
 from blockdraft.text.templates.given import given_template
 
@@ -70,7 +70,7 @@ def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Resu
     if kept := len(ledger.kept):
         note(f"{results.path} already has {kept} of the {rows.count} rows")
     if ledger.redone:
-        note(f"redoing {ledger.redone} rows that a lower limit cut short")
+        note(f"redoing {counted(ledger.redone, 'row')} that a lower limit cut short")
     for row in rows:
         if row.fault:
             failures.add(row.fault)
@@ -87,7 +87,7 @@ def save_answers(rows: Rows, source: ModelFlags, options: Options, results: Resu
                 advance(1)
         results.tidy()
         remedy = f", {cut} of them cut short; to redo only those, raise the limit and repeat"
-        note(f"wrote {written} answers to {results.path}" + remedy * bool(cut))
+        note(f"wrote {counted(written, 'answer')} to {results.path}" + remedy * bool(cut))
     failures.raise_any()
 
 

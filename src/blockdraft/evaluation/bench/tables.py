@@ -48,7 +48,7 @@ def tables(report: Report) -> list[Table]:
         ),
         Table(
             "Time of one forward pass, with 200 tokens of context",
-            ["Batch size", *map(str, times)],
+            ["Tokens in the pass", *map(str, times)],
             [costs],
         ),
     ]
