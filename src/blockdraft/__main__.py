@@ -8,6 +8,7 @@ from typing import NoReturn
 
 def main() -> NoReturn:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # Most on Windows would get it.
     _set_encodings()
     try:
         from blockdraft.cli import run

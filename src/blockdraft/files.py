@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.errors import BlockdraftError
+from blockdraft.system import change_time
 
 _PAUSES = (0.01, 0.1, 0.2, 0.5, 1, 2) if sys.platform == "win32" else ()  # Seconds.
 
@@ -60,8 +61,8 @@ def locked(lock: Path, busy: str = "") -> Iterator[None]:
 
 def stamp(paths: Iterable[Path]) -> tuple[tuple[int, ...], ...]:
     """Changes whenever one of the files does, and reads none of them."""
-    files = (path.stat() for path in sorted(paths))
-    return tuple((x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in files)
+    files = ((path.stat(), change_time(path)) for path in sorted(paths))
+    return tuple((x.st_ino, x.st_size, x.st_mtime_ns, changed) for x, changed in files)
 
 
 def require_unused(path: Path, option: str, *, for_file: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""All that differs from one operating system to another: folders, cores and memory."""
+"""All that differs from one operating system to another: folders, files, cores and memory."""
 
 import contextlib
 import ctypes
@@ -38,6 +38,22 @@ def user_folder(kind: Literal["cache", "data"]) -> Path:
     with contextlib.suppress(RuntimeError):
         return folders.user_cache_path if kind == "cache" else folders.user_data_path
     return Path(os.devnull)
+
+
+def change_time(file: Path) -> int:
+    """When it was last written, even if its time of modification was then set back."""
+    if sys.platform == "win32":  # There st_ctime is the time of creation.
+        import msvcrt
+
+        times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO, where it is the fourth.
+        with file.open("rb") as stream:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
+            if not ctypes.windll.kernel32.GetFileInformationByHandleEx(
+                handle, 0, times, ctypes.sizeof(times)
+            ):
+                raise ctypes.WinError()
+        return int(times[3])
+    return file.stat().st_ctime_ns
 
 
 def processor_name() -> str:

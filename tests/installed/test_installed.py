@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from consoles import OWN_CONSOLE, press_ctrl_c
 from numpy._core._multiarray_umath import __cpu_features__
 
 from blockdraft import LLM, BlockdraftError, _kernels
-from blockdraft.files import locked, write_text
+from blockdraft.files import locked, stamp, write_text
 
 RELEASED = Path(__file__).parents[1] / "training/released"
 COMMAND = [sys.executable, "-m", "blockdraft"]
@@ -156,6 +157,16 @@ def test_a_lock_has_one_holder_and_leaves_nothing(home):
     with locked(home / "lock"), pytest.raises(BlockdraftError, match="busy"):
         locked(home / "lock", "busy").__enter__()
     assert not (home / "lock").exists()
+
+
+def test_a_rewritten_file_is_noticed_even_with_its_old_size_and_time(home):
+    (path := home / "file").write_text("old")
+    before, status = stamp([path]), path.stat()
+    time.sleep(0.05)  # Files' clocks tick slowly.
+    assert stamp([path]) == before
+    path.write_text("new")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert stamp([path]) != before
 
 
 def test_a_file_is_replaced_though_another_program_has_it_open_for_a_moment(home):

@@ -51,7 +51,7 @@ def _read_stdin() -> str:
     notice = f"waiting for standard input to end; if there is none to read, add `< {os.devnull}`"
     (timer := threading.Timer(_SECONDS_BEFORE_NOTICE, note, [notice])).start()
     try:
-        return _read(sys.stdin.buffer, "standard input")
+        return _read(sys.stdin.buffer, "standard input").replace(os.linesep, "\n")
     finally:
         timer.cancel()
 
