@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -75,8 +76,13 @@ def save(made, folder, **options):
     return folder
 
 
+def read_tensors(path):
+    """`load_file` would map the file, which Windows then does not let a test replace."""
+    return safetensors.torch.load(path.read_bytes())
+
+
 def edit_json(path, **changes):
-    values = json.loads(path.read_text()) | changes
+    values = json.loads(path.read_bytes()) | changes
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
 
 

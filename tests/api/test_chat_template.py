@@ -1,6 +1,7 @@
 """A chat template that is given in place of the model's."""
 
 import json
+import os
 import shlex
 import shutil
 
@@ -81,7 +82,7 @@ def test_saved_answers_belong_to_the_templates_text(cli, folder, file, tmp_path)
 
 def test_a_drafter_is_trained_for_the_template(cli, train, file):
     status, command, _ = train("run", "--threads=1", "--chat-template", file)
-    _, *arguments = shlex.split(command)
+    _, *arguments = shlex.split(command, posix=os.name != "nt")
     assert status == 0 and str(file) in arguments
     assert "template" not in cli(*arguments, "--threads=1", "--max-tokens=2")[2]
     without = [x for x in arguments if x not in ("--chat-template", str(file))]

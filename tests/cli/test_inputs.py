@@ -26,17 +26,17 @@ def pipe(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_files_and_piped_text_go_before_the_question(generate, seen, pipe, encoding, tmp_path):
-    (tmp_path / "a.md").write_text("Named\r\né\r\n", encoding)
-    pipe.write("Piped é\n".encode(encoding))
+    (tmp_path / "a.md").write_bytes("Named\r\né\r\n".encode(encoding))
+    pipe.write(f"Piped{os.linesep}é{os.linesep}".encode(encoding))
     pipe.close()
     assert generate("Why?", "--file", tmp_path / "a.md")[0] == 0
-    assert "user\nNamed\né\n\nPiped é\n\nWhy?<|end|>" in seen[0]
+    assert "user\nNamed\né\n\nPiped\né\n\nWhy?<|end|>" in seen[0]
 
 
 @pytest.mark.parametrize("arguments", [[], ["Why?"], ["Why?", "--file", "-"]])
 def test_a_slow_pipe_is_awaited_with_a_notice(generate, seen, pipe, arguments, monkeypatch):
     def write_once_told(notice):
-        pipe.write(b"Slow" * ("< /dev/null" in notice))
+        pipe.write(b"Slow" * (f"< {os.devnull}" in notice))
         pipe.close()
 
     monkeypatch.setattr(documents, "_SECONDS_BEFORE_NOTICE", 0)
@@ -44,6 +44,7 @@ def test_a_slow_pipe_is_awaited_with_a_notice(generate, seen, pipe, arguments, m
     assert generate(*arguments)[0] == 0 and seen[0].count("Slow") == 1
 
 
+@pytest.mark.skipif(os.name == "nt", reason="has no /dev/fd")
 def test_prompts_may_come_from_standard_input(generate, seen, pipe):
     pipe.write(b"One\nTwo\n")
     pipe.close()

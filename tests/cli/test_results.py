@@ -88,7 +88,7 @@ def test_a_replaced_model_does_not_go_on_with_anothers_answers(batch, reference,
 
 def test_a_file_that_knows_its_model_by_name_goes_on(batch, folder, out, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("m").symlink_to(folder)
+    shutil.copytree(folder, "m")
     out.write_text('{"row": 1, "request": "d9efc1285b7caa81"}\n')
     assert batch("--model", "m")[0] == 0 and len(out.read_text().splitlines()) == 5
 

@@ -6,7 +6,6 @@ import pytest
 import tiny
 import torch
 from drafters.drafts import DSPARK, TEXT, draft_of, scores_of
-from speculators import SpeculatorModel
 
 from blockdraft.api.loading import Model, Placement
 from blockdraft.drafters.checkpoint import DrafterCheckpoint
@@ -20,6 +19,9 @@ CONFIGS = {
 
 @torch.no_grad()
 def their_scores(path, reference):
+    pytest.importorskip("fcntl", reason="the library does not run on Windows")
+    from speculators import SpeculatorModel
+
     drafter = SpeculatorModel.from_pretrained(path, dtype=torch.float32)
     states = reference(torch.tensor([TEXT[:-1]]), output_hidden_states=True).hidden_states
     taps = torch.cat([states[i] for i in drafter.config.aux_hidden_state_layer_ids], dim=-1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from variants import FAMILIES, assert_matches, made_from
 
@@ -16,7 +16,7 @@ from blockdraft import LLM, BlockdraftError
 def test_experts_apart_or_in_stacks(family, apart, tmp_path):
     reference = made_from(FAMILIES[family])
     path = tiny.save(reference, tmp_path, save_original_format=apart) / "model.safetensors"
-    assert any(".experts.0." in name for name in load_file(path)) == apart
+    assert any(".experts.0." in name for name in tiny.read_tensors(path)) == apart
     assert_matches(tiny.native(tmp_path), reference)
 
 
@@ -25,7 +25,7 @@ def test_experts_apart_or_in_stacks(family, apart, tmp_path):
 def test_stacks_either_way_round(size, transposed, tmp_path):
     reference = made_from(FAMILIES["qwen3 moe"], moe_intermediate_size=size)
     path = tiny.save(reference, tmp_path, save_original_format=False) / "model.safetensors"
-    tensors = load_file(path)
+    tensors = tiny.read_tensors(path)
     turned = {k: v.mT.contiguous() for k, v in tensors.items() if transposed and v.ndim == 3}
     save_file(tensors | turned, path)
     assert_matches(tiny.native(tmp_path), reference)
@@ -33,7 +33,7 @@ def test_stacks_either_way_round(size, transposed, tmp_path):
 
 def test_a_missing_expert_is_refused(tmp_path):
     path = tiny.save(made_from(FAMILIES["qwen3 moe"]), tmp_path) / "model.safetensors"
-    tensors = load_file(path)
+    tensors = tiny.read_tensors(path)
     del tensors["model.layers.1.mlp.experts.3.up_proj.weight"]
     save_file(tensors, path)
     with pytest.raises(BlockdraftError, match=r"layers\.1\.mlp\.experts\.up_proj"):
@@ -44,7 +44,7 @@ def save_mxfp4(folder):
     """Returns the weights of the experts, as transformers unpacks them."""
     reference = made_from(FAMILIES["gpt-oss"], hidden_size=64)
     path = tiny.save(reference, folder) / "model.safetensors"
-    tensors, expected = load_file(path), {}
+    tensors, expected = tiny.read_tensors(path), {}
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = tensors.pop(name).shape
         blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)

@@ -334,6 +334,7 @@ def test_a_chat_model_without_a_jinja_template_holds_a_conversation(stored, how)
     assert (tokens.count(tiny.START), tokens.count(tiny.EOS)) == (4, 3)
 
 
+@pytest.mark.skipif("sys.platform == 'win32'", reason="links need a privilege")
 def test_a_link_into_the_store_or_out_of_it_keeps_the_chat_format(stored, tmp_path):
     path = stored(with_tokens(*CHATML), GO_CHATML)
     (link := tmp_path / "link.gguf").symlink_to(path)

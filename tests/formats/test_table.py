@@ -44,6 +44,7 @@ def running(request, reference, tmp_path):
     return lambda: llm.generate("Why?", max_tokens=8).token_ids, file
 
 
+@pytest.mark.skipif("sys.platform == 'win32'", reason="an open file cannot be replaced")
 def test_another_file_may_take_the_name(running, tmp_path):
     answer, file = running
     expected = answer()

@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 from formats.test_ollama import ollamas_tensors, save_as_ollama
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers.modeling_layers import MtpLayer
 from variants import ALTERNATING, VARIANTS, made_from
 
@@ -74,7 +74,7 @@ class Mtp:
     def save(self, folder, **changes):
         """With its model. A tensor of None is left out."""
         path = tiny.save(self.made, folder) / "model.safetensors"
-        tensors = load_file(path) | self.tensors() | changes
+        tensors = tiny.read_tensors(path) | self.tensors() | changes
         save_file({k: x.clone() for k, x in tensors.items() if x is not None}, path)
         return folder
 

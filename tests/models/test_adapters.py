@@ -134,7 +134,7 @@ def test_other_kinds_are_refused_by_name_or_run_in_pytorch(named, beside, tmp_pa
 @pytest.mark.parametrize("fault", ["pickled", "another model's", "half missing", "no base"])
 def test_an_adapter_that_cannot_be_applied_is_refused(backend, fault, tmp_path):
     folder, _ = save_tuned(tiny.model(), peft.LoraConfig(**USUAL), tmp_path, fault != "no base")
-    tensors = safetensors.torch.load_file(path := folder / "adapter_model.safetensors")
+    tensors = tiny.read_tensors(path := folder / "adapter_model.safetensors")
     if fault == "pickled":
         torch.save(tensors, path.with_suffix(".bin"))
         path.unlink()

@@ -35,7 +35,7 @@ def assert_same_as_loaded(folder, kind=transformers.AutoModelForCausalLM):
 
 def edit_tensors(folder, change):
     path = folder / "model.safetensors"
-    safetensors.torch.save_file(change(safetensors.torch.load_file(path)), path, {"format": "pt"})
+    safetensors.torch.save_file(change(tiny.read_tensors(path)), path, {"format": "pt"})
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -223,7 +223,7 @@ def test_a_multimodal_model_runs_as_its_text_model(kind, text, vision, more, old
     made = transformers.AutoModelForImageTextToText.from_config(config)
     made.model.language_model.load_state_dict(inner.model.state_dict())
     tiny.save(made, tmp_path, save_original_format=older_names)
-    names = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    names = tiny.read_tensors(tmp_path / "model.safetensors")
     assert any(name.startswith("model.language_model.") for name in names) != older_names
 
     # As in published checkpoints, the text's config holds only what is not a default.

@@ -15,7 +15,7 @@ import pytest
 import tiny
 import torch
 from llama_logits import llama_cpp_logits, needs_llama_cpp
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from variants import (
     FAMILIES,
     VARIANTS,
@@ -87,7 +87,10 @@ def reference_for(case):
 
 def add_prediction_layer(folder, layer, stem, projection, *norms):
     """Some models ship with one, which the converter appends to the layers."""
-    tensors, width = load_file(path := folder / "model.safetensors"), tiny.SHAPE["hidden_size"]
+    tensors, width = (
+        tiny.read_tensors(path := folder / "model.safetensors"),
+        tiny.SHAPE["hidden_size"],
+    )
     last = {name.partition("layers.3.")[2]: x for name, x in tensors.items() if "layers.3." in name}
     tensors |= {f"{layer}.{name}": tensor.clone() for name, tensor in last.items()}
     tensors |= {f"{stem}.{name}.weight": torch.ones(width) for name in norms}
@@ -115,7 +118,7 @@ def root(tmp_path_factory):
             layer = "model.layers.4"
             add_prediction_layer(folder, layer, layer, "eh_proj", "enorm", "hnorm")
         if case == "qwen3_vl_moe":  # As they were published.
-            tensors = load_file(path := folder / "model.safetensors")
+            tensors = tiny.read_tensors(path := folder / "model.safetensors")
             turned = {name: x.mT.contiguous() for name, x in tensors.items() if ".experts." in name}
             save_file(tensors | turned, path)
         commands.append([str(folder), "--outtype=f32", f"--outfile={folder}/m.gguf", *options])

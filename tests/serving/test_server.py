@@ -337,6 +337,7 @@ def test_the_key_guards_all_but_health_and_the_page(port):
     assert fetch(port, CHAT, {"messages": HELLO}, key="")[0] == 401
 
 
+@pytest.mark.skipif("sys.platform == 'win32'", reason="has no SIGTERM to catch")
 def test_sigterm_lets_a_running_stream_finish_and_waits_for_no_stalled_client(folder):
     with server_process("--model", folder) as (process, port):
         stalled = send(port, CHAT, "{", headers={"Content-Length": "100"})

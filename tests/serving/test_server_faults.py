@@ -152,7 +152,7 @@ def test_a_client_that_stalls_or_trickles_is_dropped(model, start):
     def dropped():
         try:
             client.sendall(b"x" * bool(start))
-            return client.recv(1 << 16, socket.MSG_DONTWAIT) == b""
+            return client.recv(1 << 16) == b""
         except OSError as error:
             return isinstance(error, ConnectionError)
 
@@ -161,6 +161,7 @@ def test_a_client_that_stalls_or_trickles_is_dropped(model, start):
         socket.create_connection(("127.0.0.1", port)) as client,
     ):
         client.sendall(start)
+        client.setblocking(False)
         eventually(dropped)
 
 

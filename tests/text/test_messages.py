@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import reduce
 
 import pytest
 import tiny
@@ -332,7 +333,7 @@ def test_filling_in_the_middle():
 
 
 def nested(depth):
-    return {"a": nested(depth - 1)} if depth else {}
+    return reduce(lambda inner, _: {"a": inner}, range(depth), {})
 
 
 @pytest.mark.parametrize(
@@ -343,7 +344,7 @@ def nested(depth):
         ("Hi", {"continue_final": True}, "assistant"),
         ("Hi", {"template_arguments": {"messages": []}}, "messages cannot"),
         ("Hi", {"template_arguments": {"a": 1}, "raw": True}, "need a chat template"),
-        ("Hi", {"template_arguments": nested(700)}, "nested too deeply"),
+        ("Hi", {"template_arguments": nested(5000)}, "nested too deeply"),
         ("Hi", {"tools": TOOLS, "raw": True}, "need a chat template"),
         ("Hi", {"thinking": True}, "switch"),
         ([said("assistant", "a", tool_calls=[{"function": {}}])], {}, "tool_calls"),

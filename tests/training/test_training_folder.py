@@ -1,5 +1,6 @@
 """A run's folder loses nothing, and belongs to one run."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -20,7 +21,7 @@ from blockdraft.training.optim.trainer import Trainer, Validation
 
 # Dies in the middle of its second write of a file whose name holds argv[1].
 KILLED = """
-import os, signal, sys
+import os, sys
 from blockdraft.formats import safetensors as tensors
 from blockdraft.cli import run
 from blockdraft.training import run as training
@@ -31,7 +32,7 @@ def dying(specs, path, **options):
     seen.extend([path] * (wanted in f"{path.parent.name}/{path.name}"))
     if len(seen) == 2:
         path.with_name(".tmpAb12Cd").write_text("half")
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)
     write(specs, path, **options)
 
 tensors.serialize_file, training._SAVE_INTERVALS = dying, (0, 0)
@@ -74,7 +75,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(train, precision, monkey
 @pytest.mark.parametrize("file", ["answers/", "state.safetensors", "model.safetensors"])
 def test_a_killed_run_continues_and_leaves_no_litter(train, file, tmp_path):
     command = [sys.executable, "-c", KILLED, file, *map(str, train.arguments("killed"))]
-    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    assert subprocess.run(command, check=False).returncode == 9
     for name in ("killed", "whole"):
         assert train(name)[0] == 0
     assert weights_of(tmp_path / "killed") == weights_of(tmp_path / "whole")
@@ -110,8 +111,9 @@ def test_features_leave_room_to_save_the_run(train, monkeypatch, tmp_path):
 
 def test_more_minutes_extend_a_finished_run(train, monkeypatch, tmp_path):
     monkeypatch.setattr(planning.Plan, "refuse_if_hopeless", lambda plan: None)
+    monkeypatch.setattr("time.monotonic", itertools.count(step=0.05).__next__)
     steps = []
-    for minutes in (0.01, 0.01, 0.1):
+    for minutes in (0.01, 0.01, 0.3):
         assert train("run", "--minutes", minutes, steps=0)[0] == 0
         steps.append(json.loads((tmp_path / "run/run.json").read_text())["finished_at"])
     assert 0 < steps[0] == steps[1] < steps[2]

@@ -153,6 +153,7 @@ def test_processes_share_long_and_short_answers_evenly(processes):
         assert counts.tolist() == [len(numbers) // processes] * processes
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun does not start there")
 def test_two_processes_get_the_gradients_of_one(train, tmp_path):
     settings = {"steps": 1, "batch": 4, "precision": "float32", "optimizer": "adamw"}
     train("one", **settings)

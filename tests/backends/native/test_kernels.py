@@ -230,6 +230,7 @@ def test_workers_sleep_when_idle():
     assert time.process_time() - before < 0.1
 
 
+@pytest.mark.skipif(os.name == "nt", reason="has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_gets_threads_of_its_own():
     program, out = copying(Runtime(3))
