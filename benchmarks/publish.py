@@ -15,21 +15,22 @@ from pathlib import Path
 
 LARGE, SMALL = "{ggufs}/SmolLM3-3B", "{ggufs}/granite-4.0-350m"
 MODEL, RIVAL = f"{LARGE}-Q4_K_M.gguf", "--llama-cpp {binaries}"
-HEADLINE = "--limit 4 --flash-attention on --chart docs/speedups.svg"
+HEADLINE = "--flash-attention on --chart docs/speedups.svg"
+QUALITY = "rivals.quality {{prompts}} --sixteen-bit {0}-BF16.gguf --gguf {0}-Q4_K_M.gguf {1}"
 SECTIONS = {
     "speed-up": [f"speed.sources {{prompts}} --model {MODEL} {RIVAL} {HEADLINE}"],
-    "plain": [f"rivals.decoding {MODEL} {RIVAL} --prompt-tokens 512", f"speed.launch {MODEL}"],
-    "rows": [f"speed.roofline {MODEL}"],
-    "quality": [
-        f"rivals.quality {{prompts}} --sixteen-bit {x}-BF16.gguf --gguf {x}-Q4_K_M.gguf {RIVAL}"
-        for x in (LARGE, SMALL)
-    ],
+    "plain": [f"rivals.decoding {MODEL} {RIVAL} --prompt-tokens 512 4000", f"speed.launch {MODEL}"],
+    "rows": [f"speed.roofline {MODEL} --contexts 200 6000"],
     "serving": [
         "speed.server {prompts} --only load --tokens 64 --clients 1 2 4 8",
         f"speed.restart {MODEL}",
         f"speed.library {{ggufs}}/SmolLM2-135M-Instruct-Q4_K_M.gguf {SMALL}-Q4_K_M.gguf {{chat}}",
     ],
-    "families": ["speed.heads", "speed.useless"],
+    "families": ["speed.heads", "speed.useless Qwen3.5-4B"],
+    "quality": [
+        QUALITY.format(LARGE, RIVAL) + " --quantize int8 w8a8 int4",
+        QUALITY.format(SMALL, RIVAL),
+    ],
 }
 
 

@@ -43,6 +43,17 @@ def scanned_bytes(threads):
         return sum(x.nbytes for x in arrays) / fastest(lambda: list(pool.map(np.max, arrays)))
 
 
+def pass_costs(target, size, context):
+    """The cells of a row, for weights of so many bytes."""
+    before = scanned_bytes(target.runtime.threads)
+    seconds = pass_seconds(target, context, ROWS, repeats=11)
+    bandwidth = max(before, scanned_bytes(target.runtime.threads))
+    read = (size + target.cache_bytes(context)) / seconds[1]
+    yield f"{seconds[1] * 1000:.1f} ms"
+    yield from (f"{x / 1e9:.0f}" for x in (read, bandwidth))
+    yield from (f"{seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:])
+
+
 def print_balance(target):
     """Each phase's work as a share of what the threads could do while the largest share is done."""
     cache = target.new_cache(0)
@@ -71,6 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL])
     parser.add_argument("--quantize")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[CONTEXT])
     names = [each.name for each in supported_kernels()]
     parser.add_argument("--kernels", choices=names, default=names[0])
     parser.add_argument("--instances", action="store_true", help="also run two at once")
@@ -78,22 +90,15 @@ def main():
     options = parser.parse_args()
     kernels = {each.name: each for each in supported_kernels()}[options.kernels]
     costs = (f"{x} tokens" for x in ROWS[1:])
-    tables.header("Model", "One token", "It reads, GB/s", "NumPy reads, GB/s", *costs)
+    tables.header("Model", "Context", "One token", "It reads, GB/s", "NumPy reads, GB/s", *costs)
     for name in options.models:
         checkpoint = Source(name).checkpoint()
         precision = Precision.choose(checkpoint, options.quantize)
         target = NativeTarget(checkpoint, Runtime(kernels=kernels), precision)
-        before = scanned_bytes(target.runtime.threads)
-        seconds = pass_seconds(target, CONTEXT, ROWS, repeats=11)
-        bandwidth = max(before, scanned_bytes(target.runtime.threads))
         size = precision.packed_bytes(checkpoint, target.runtime)
-        read = (size + target.cache_bytes(CONTEXT)) / seconds[1]
-        tables.row(
-            f"{Path(name).name}, {size / 1e6:.0f} MB",
-            f"{seconds[1] * 1000:.1f} ms",
-            *(f"{x / 1e9:.0f}" for x in (read, bandwidth)),
-            *(f"{seconds[rows] / seconds[1]:.2f}×" for rows in ROWS[1:]),
-        )
+        for context in options.contexts:
+            title = f"{Path(name).name}, {size / 1e6:.0f} MB"
+            tables.row(title, context, *pass_costs(target, size, context))
     if options.balance:
         print()
         print_balance(target)
