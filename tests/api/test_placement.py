@@ -11,6 +11,7 @@ from blockdraft.api import loading
 from blockdraft.api.loading import Model, Placement
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="cannot pass for a Mac")
 def test_apple_silicon_takes_the_native_back_end_without_importing_pytorch(folder):
     script = (
         "import platform, sys; from blockdraft.api import loading; import psutil; "

@@ -90,7 +90,7 @@ def test_a_file_that_knows_its_model_by_name_goes_on(batch, folder, out, tmp_pat
     monkeypatch.chdir(tmp_path)
     shutil.copytree(folder, "m")
     out.write_text('{"row": 1, "request": "d9efc1285b7caa81"}\n')
-    assert batch("--model", "m")[0] == 0 and len(out.read_text().splitlines()) == 5
+    assert batch("--model", "m")[0] == 0 and len(out.read_bytes().splitlines()) == 5
 
 
 def test_numbers_that_json_lacks_become_null(cli, folder, out, tmp_path):

@@ -37,7 +37,7 @@ def run(folder, tmp_path):
 def test_only_what_many_answers_held_is_listed(cli, run, folder, layout, tmp_path):
     status, _, notes = cli("export", run, "--format", layout, "--out", out := tmp_path / "out")
     assert status == 0 and DrafterCheckpoint(out).ranking == PUBLIC
-    telling = [x.name for x in out.iterdir() if bytes(folder.parent) in x.read_bytes()]
+    telling = [x.name for x in out.iterdir() if folder.parent.name.encode() in x.read_bytes()]
     # The speculators library loads the model that its config names.
     assert telling == ["config.json"] * (layout == "speculators")
     assert ("the model's path" in notes) == bool(telling)

@@ -61,6 +61,7 @@ def test_the_library_loads_an_export_and_gives_our_logits(cli, folder, reference
 def test_dspark_exports_in_its_authors_layout_and_to_gguf(cli, model, folder, tmp_path):
     source = tiny.save_random_drafter(tmp_path / "in", CONFIGS["dspark"])
     command = cli("export", source, "--model", folder, "--out", tmp_path / "out")[1]
+    command = command.replace('\\"', '"')  # As Windows quotes them.
     assert '"method": "dspark"' in command and '"num_speculative_tokens": 6' in command
     flat = DrafterCheckpoint(tmp_path / "out").fields.values
     assert (flat["target_layer_ids"], flat["markov_rank"]) == ([0, 2], 10)

@@ -28,10 +28,10 @@ def snapshots(repo: str) -> list[Path]:
     home = Path(constants.HF_HUB_CACHE) / "--".join(["models", *repo.split("/")])
     if not (main := home / "refs" / "main").is_file():
         return []
-    named = {ref.read_text().strip() for ref in main.parent.rglob("[!.]*") if ref.is_file()}
+    named = {ref.read_text("utf-8").strip() for ref in main.parent.rglob("[!.]*") if ref.is_file()}
     earlier = [folder for folder in home.glob("snapshots/*") if folder.name not in named]
     earlier.sort(key=lambda folder: -folder.stat().st_mtime)
-    return [home / "snapshots" / main.read_text().strip(), *earlier]
+    return [home / "snapshots" / main.read_text("utf-8").strip(), *earlier]
 
 
 def cached_folder(repo: str, needs: Sequence[str] = ()) -> Path | None:
