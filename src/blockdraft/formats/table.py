@@ -51,9 +51,10 @@ class Table:
 
 def _read_into(row: Array, descriptor: int, offset: int) -> None:
     if sys.platform == "win32":
-        with _SEEKING, open(descriptor, "rb", buffering=0, closefd=False) as file:
-            file.seek(offset)
-            file.readinto(row.data)
+        with _SEEKING:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            data = os.read(descriptor, len(row))
+        row[: len(data)] = np.frombuffer(data, np.uint8)
     else:  # A forked process shares the position.
         os.preadv(descriptor, [row.data], offset)
 
