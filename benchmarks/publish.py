@@ -3,7 +3,7 @@
     python -m benchmarks.publish PROMPTS... --ggufs FOLDER --llama-cpp BINARIES [--only NAME...]
 
 The last of PROMPTS is the chat set. FOLDER holds MODEL-BF16.gguf and MODEL-Q4_K_M.gguf for
-SmolLM3-3B and granite-4.0-350m, and SmolLM2-135M-Instruct-Q4_K_M.gguf. It takes about an hour on
+SmolLM3-3B and granite-4.0-350m, and SmolLM2-135M-Instruct-Q4_K_M.gguf. It takes 45 minutes on
 two fast cores, and nothing else should run meanwhile.
 """
 
