@@ -169,10 +169,6 @@ def used_memory() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def size_text(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
-
-
 def available_memory() -> int:
     """Bytes of main memory that this process could still use."""
     import psutil

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from blockdraft.amounts import size_text
 from blockdraft.api.details import abilities_of, details_of
 from blockdraft.backends.memory import require_room
 from blockdraft.cli.flags import JsonFlag
@@ -11,7 +12,7 @@ from blockdraft.errors import BlockdraftError
 from blockdraft.formats.stores import Stored
 from blockdraft.formats.stores.listing import stored_models
 from blockdraft.formats.stores.ollama import closed_stores
-from blockdraft.system import available_memory, size_text
+from blockdraft.system import available_memory
 
 _RUNS = {"native": "yes", "torch": "in PyTorch", None: "no"}
 

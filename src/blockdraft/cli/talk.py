@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import typer
 
+from blockdraft.amounts import counted
 from blockdraft.api.generation import Chunk, Completion
 from blockdraft.api.llm import LLM
 from blockdraft.api.options import NO_LIMIT, Options, layered, token_limit
 from blockdraft.cli.documents import joined
-from blockdraft.cli.terminal import counted, inert, note, stream_with_progress, write
+from blockdraft.cli.terminal import inert, note, stream_with_progress, write
 from blockdraft.engine.tree import Source
 from blockdraft.serving.tools.parser import Parser, Span, plain_parser
 from blockdraft.text.template import Message

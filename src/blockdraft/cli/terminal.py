@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
+from blockdraft.amounts import counted
 from blockdraft.api.generation import Chunk, Completion
 from blockdraft.api.llm import LLM
 from blockdraft.api.options import Options
@@ -50,10 +51,6 @@ def note(line: str) -> None:
 
 def fields_of(completion: Completion) -> dict[str, Any]:
     return {name: value for name, value in vars(completion).items() if value is not None}
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def speed_line(completion: Completion) -> str:

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+from blockdraft.amounts import size_text
 from blockdraft.api.loading import Model
 from blockdraft.api.options import Options
 from blockdraft.backends.memory import require_room
@@ -27,7 +28,7 @@ from blockdraft.serving.errors import ApiError
 from blockdraft.serving.limits import Limits
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.served import Served
-from blockdraft.system import available_memory, return_freed_memory, size_text, used_memory
+from blockdraft.system import available_memory, return_freed_memory, used_memory
 from blockdraft.text.grammar import forget_vocabularies
 
 logger = logging.getLogger(__name__)

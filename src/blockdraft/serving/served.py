@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from blockdraft.amounts import counted, size_text
 from blockdraft.api.generation import Generator
 from blockdraft.api.loading import Model
 from blockdraft.api.options import Options
@@ -15,7 +16,7 @@ from blockdraft.serving.limits import Limits
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.task import Planner
 from blockdraft.serving.worker import Worker
-from blockdraft.system import size_text, used_memory
+from blockdraft.system import used_memory
 
 logger = logging.getLogger(__name__)
 
@@ -79,8 +80,7 @@ class Served:
 def _running(model: Model) -> str:
     if not isinstance(target := model.target, NativeTarget):
         return "in PyTorch"
-    threads = target.runtime.threads
-    return f"{threads} thread{'s' * (threads > 1)}"
+    return counted(target.runtime.threads, "thread")
 
 
 def _drafting(proposer: Proposer) -> str:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import tee
 
+from blockdraft.amounts import counted
 from blockdraft.api.generation import Completion
 from blockdraft.api.llm import LLM
 from blockdraft.api.options import Options
@@ -13,7 +14,7 @@ from blockdraft.cli.batch.ledger import Ledger
 from blockdraft.cli.batch.results import Results
 from blockdraft.cli.batch.rows import Row, Rows
 from blockdraft.cli.flags import ModelFlags
-from blockdraft.cli.terminal import counted, counting, fields_of, note, speed_line, write
+from blockdraft.cli.terminal import counting, fields_of, note, speed_line, write
 from blockdraft.errors import BlockdraftError, ContextLengthError
 from blockdraft.text.templates.given import given_template
 
