@@ -109,7 +109,7 @@ def test_an_answer_runs_to_its_end(chat, script, monkeypatch):
     script(text := "Round and round. " * 9)
     notes = chat("Hi\n", limit=())
     assert chat.printed == text + "\n" and "cut" not in notes
-    assert "cut short by the length limit" in chat("Hi\n")
+    assert "cut short by the length limit (--max-tokens sets it)" in chat("Hi\n")
     assert "cut short by the full context" in chat("x" * 450 + "\n", limit=())
 
 

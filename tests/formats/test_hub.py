@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import http.server
 import json
+import re
 import threading
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import gguf
@@ -194,7 +196,7 @@ TERNARY = gguf.GGMLQuantizationType.TQ2_0, np.ones((4, 66), np.uint8)
 REFUSALS = {
     "architecture 'mamba'": {"metadata": {"general.architecture": "mamba"}},
     "an embedding model": {"settings": {"pooling_type": 1}},
-    "in o.r.m.gguf is TQ2_0": {"tensors": {"blk.1.ffn_up.weight": TERNARY}},
+    re.escape(f"in {Path('o/r/m.gguf')} is TQ2_0"): {"tensors": {"blk.1.ffn_up.weight": TERNARY}},
     "has the tensor bulk": {"metadata": {"general.description": "long " * 2**17}},
 }
 

@@ -87,10 +87,8 @@ def reference_for(case):
 
 def add_prediction_layer(folder, layer, stem, projection, *norms):
     """Some models ship with one, which the converter appends to the layers."""
-    tensors, width = (
-        tiny.read_tensors(path := folder / "model.safetensors"),
-        tiny.SHAPE["hidden_size"],
-    )
+    path, width = folder / "model.safetensors", tiny.SHAPE["hidden_size"]
+    tensors = tiny.read_tensors(path)
     last = {name.partition("layers.3.")[2]: x for name, x in tensors.items() if "layers.3." in name}
     tensors |= {f"{layer}.{name}": tensor.clone() for name, tensor in last.items()}
     tensors |= {f"{stem}.{name}.weight": torch.ones(width) for name in norms}
